@@ -1,0 +1,195 @@
+"""Files as model inputs: pictures, .npy, .npz, numbers as text, and raw bytes."""
+
+import os
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from math import prod
+from os import PathLike
+from pathlib import Path
+from tokenize import TokenError
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from strop.graph.errors import StropError
+from strop.tools import images
+from strop.tools.images import ImageReader, Preprocessing
+from strop.tools.labels import read_text
+from strop.tools.tensors import Spec, describe, fits
+
+TEXT_SUFFIXES = frozenset({".csv", ".tsv", ".txt"})
+RAW_SUFFIXES = frozenset({".bin", ".raw"})
+# A folder of samples often holds its labels and notes too, so text files are read only when named.
+SAMPLE_SUFFIXES = images.SUFFIXES | {".npy", ".npz"}
+_SEPARATORS = re.compile(r"""[\s,;:|\[\]"']+""")
+
+
+def list_samples(source: str | PathLike[str]) -> list[Path]:
+    """The pictures, .npy and .npz files in and below a folder, sorted, without hidden ones; or the one file named."""
+    source = Path(source)
+    if source.is_file():
+        return [source]
+
+    def fail(error: OSError) -> None:
+        raise StropError(f"cannot list {error.filename}: {error.strerror}") from error
+
+    found = []
+    for folder, subfolders, files in os.walk(source, onerror=fail):
+        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+        paths = (Path(folder, name) for name in files if not name.startswith("."))
+        found += [path for path in paths if path.suffix.lower() in SAMPLE_SUFFIXES]
+    if not found:
+        raise StropError(f"{source} holds no pictures, .npy or .npz files")
+    return sorted(found)
+
+
+def read_numbers(path: str | PathLike[str], dtype: DTypeLike) -> np.ndarray:
+    """The numbers in a text file as a flat array, whatever spaces, commas, semicolons or brackets part them."""
+    dtype = np.dtype(dtype)
+    text = read_text(path)
+    if ";" in text and (ambiguous := re.search(r"\d+,\d+", text)) and "." not in text:
+        raise StropError(f"{path}: {ambiguous[0]!r} could be one number or two; write decimals with a point")
+    words = [word for word in _SEPARATORS.split(text) if word]
+    try:
+        if dtype.kind not in "iub":
+            return np.array(words, np.float64).astype(dtype)
+        return np.array([_whole_number(word) for word in words], dtype)
+    except (ValueError, OverflowError) as error:
+        raise StropError(f"{path} does not hold {dtype} values: {str(error)[:200]}") from error
+
+
+def _whole_number(word: str) -> int:
+    if word.lstrip("+-").isdigit():
+        return int(word)
+    if not float(word).is_integer():
+        raise ValueError(f"{word} is not a whole number")
+    return int(float(word))
+
+
+@contextmanager
+def _numpy_file(path: Path) -> Iterator[IO[bytes]]:
+    try:
+        with path.open("rb") as file:
+            yield file
+    except (
+        OSError,
+        ValueError,
+        EOFError,
+        MemoryError,
+        SyntaxError,
+        TokenError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise StropError(f"cannot read {path} as a {path.suffix} file: {reason}") from error
+
+
+def _shaped(values: np.ndarray, spec: Spec, path: Path) -> np.ndarray:
+    """Flat values in the input's shape. The last free axis takes up what is left; the others are 1."""
+    free = [axis for axis, extent in enumerate(spec.shape) if not isinstance(extent, int)]
+    shape = [extent if isinstance(extent, int) else 1 for extent in spec.shape]
+    needed = prod(shape)
+    if free and needed:
+        shape[free[-1]] = values.size // needed
+    if prod(shape) != values.size or (needed and not values.size):
+        wanted = f"a multiple of {needed}" if free else needed
+        raise StropError(f"{path} holds {values.size} values, but input {describe(spec)} takes {wanted}")
+    return values.reshape(shape)
+
+
+def _with_batch_axis(array: np.ndarray, spec: Spec) -> np.ndarray:
+    """A file usually holds one item, saved without the batch axis."""
+    return array[None] if fits((1, *array.shape), spec.shape) else array
+
+
+class InputReader:
+    """Reads files as feeds for a model's inputs: `InputReader(model.inputs, Preprocessing(), model.metadata)`."""
+
+    def __init__(
+        self,
+        specs: Sequence[Spec],
+        preprocessing: Preprocessing | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.specs = {spec.name: spec for spec in specs}
+        self.preprocessing = preprocessing
+        self.metadata = metadata
+        # By input name, for those that were given a picture.
+        self.image_readers: dict[str, ImageReader] = {}
+
+    def applied(self) -> dict[str, str]:
+        """The preprocessing applied so far, in words, by input name."""
+        return {name: str(reader) for name, reader in self.image_readers.items()}
+
+    def array(self, path: str | PathLike[str], name: str) -> np.ndarray:
+        """One input's value, from a file of any supported kind."""
+        path, spec = Path(path), self.specs[name]
+        suffix = path.suffix.lower()
+        if suffix == ".npy":
+            with _numpy_file(path) as file:
+                return _with_batch_axis(np.lib.format.read_array(file, allow_pickle=False), spec)
+        if suffix == ".npz":
+            arrays = self._archive(path)
+            if name not in arrays and len(arrays) != 1:
+                raise StropError(f"{path} holds {list(arrays)}, but no array named {name!r}")
+            return _with_batch_axis(arrays.get(name, next(iter(arrays.values()))), spec)
+        if suffix in TEXT_SUFFIXES:
+            return _shaped(read_numbers(path, spec.dtype), spec, path)
+        if suffix in RAW_SUFFIXES:
+            with _numpy_file(path) as file:
+                return _shaped(np.frombuffer(file.read(), spec.dtype), spec, path)
+        if name not in self.image_readers:
+            self.image_readers[name] = ImageReader(spec, self.preprocessing, self.metadata)
+        return self.image_readers[name].read(path)
+
+    def _archive(self, path: Path) -> dict[str, np.ndarray]:
+        with _numpy_file(path) as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            return {name: np.asarray(archive[name]) for name in archive}
+
+    def _named_arrays(self, path: Path, open_names: Sequence[str]) -> dict[str, np.ndarray]:
+        """An archive's arrays by input name. One array alone, or those saved without names, go by position."""
+        arrays = self._archive(path)
+        if not arrays.keys() & self.specs.keys():
+            unnamed = len(arrays) == 1 or list(arrays) == [f"arr_{index}" for index in range(len(arrays))]
+            if not unnamed or len(arrays) > len(open_names):
+                raise StropError(f"{path} holds {list(arrays)}, but the model's inputs are {list(self.specs)}")
+            arrays = dict(zip(open_names, arrays.values(), strict=False))
+        return {name: _with_batch_axis(arrays[name], spec) for name, spec in self.specs.items() if name in arrays}
+
+    def read(self, *sources: str | PathLike[str]) -> dict[str, np.ndarray]:
+        """Feeds for one call. Each source is `NAME=FILE`, an .npz with arrays by name, or the next input's file."""
+        feeds: dict[str, np.ndarray] = {}
+        named, positional = self.split(sources)
+        for name, path in named.items():
+            feeds[name] = self.array(path, name)
+        for path in positional:
+            open_names = [name for name in self.specs if name not in feeds]
+            if not open_names:
+                raise StropError(f"{path} is one file too many: the model's inputs are {list(self.specs)}")
+            if path.suffix.lower() == ".npz":
+                feeds = self._named_arrays(path, open_names) | feeds
+            else:
+                feeds[open_names[0]] = self.array(path, open_names[0])
+        if missing := [describe(spec) for name, spec in self.specs.items() if name not in feeds]:
+            raise StropError(
+                f"no value for input {', '.join(missing)}: give one file per input, or an .npz with arrays by name"
+            )
+        return {name: feeds[name] for name in self.specs}
+
+    def split(self, sources: Sequence[str | PathLike[str]]) -> tuple[dict[str, Path], list[Path]]:
+        """The files given as `NAME=FILE`, by name, and the others."""
+        named, positional = {}, []
+        for source in sources:
+            if not isinstance(source, str) or "=" not in source or os.path.exists(source):
+                positional.append(Path(source))
+                continue
+            name, _, path = source.partition("=")
+            if name not in self.specs:
+                raise StropError(f"{source} is no file, and {name!r} is not among the inputs {list(self.specs)}")
+            named[name] = Path(path)
+        return named, positional

@@ -1,0 +1,103 @@
+"""Arrays for a model's declared inputs and outputs: real values of quantized ones, shapes, and stand-in data."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from strop.graph.errors import StropError
+
+
+class Spec(Protocol):
+    """An entry of `Model.inputs` or `Model.outputs`."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def shape(self) -> Sequence[Any]: ...
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+    @property
+    def quantization(self) -> Any: ...
+
+
+def _parameters(spec: Spec, rank: int) -> tuple[np.ndarray, np.ndarray]:
+    """Scale and zero point, shaped to broadcast against the tensor."""
+    shape = [1] * rank
+    if spec.quantization.axis is not None:
+        shape[spec.quantization.axis] = -1
+    scale, zero_point = spec.quantization.scale, spec.quantization.zero_point
+    return np.asarray(scale, np.float32).reshape(shape), np.asarray(zero_point, np.float32).reshape(shape)
+
+
+def to_real(array: np.ndarray, spec: Spec) -> np.ndarray:
+    """The real numbers that a tensor's stored values stand for."""
+    if spec.quantization is None:
+        return array
+    scale, zero_point = _parameters(spec, array.ndim)
+    return (array.astype(np.float32) - zero_point) * scale
+
+
+def from_real(values: np.ndarray, spec: Spec) -> np.ndarray:
+    """The nearest values that a tensor can store."""
+    if spec.quantization is not None:
+        scale, zero_point = _parameters(spec, values.ndim)
+        values = np.rint(values / scale) + zero_point
+    if spec.dtype.kind in "iu":
+        limits = np.iinfo(spec.dtype)
+        values = np.clip(np.rint(values), limits.min, limits.max)
+    return np.asarray(values, spec.dtype, order="C")
+
+
+def shape_text(shape: Sequence[Any]) -> str:
+    """A shape as `[batch, 224, 224, 3]`."""
+    return f"[{', '.join(map(str, shape))}]"
+
+
+def describe(spec: Spec) -> str:
+    """A tensor's name and type, for a message."""
+    return f"{spec.name!r} ({spec.dtype.name}{shape_text(spec.shape)})"
+
+
+def fits(shape: Sequence[int], declared: Sequence[Any]) -> bool:
+    """Whether a shape has the declared rank and fixed extents."""
+    return len(shape) == len(declared) and all(
+        extent == wanted or not isinstance(wanted, int) for extent, wanted in zip(shape, declared, strict=True)
+    )
+
+
+def random_feeds(
+    specs: Sequence[Spec], shapes: Mapping[str, Sequence[int]] | None = None, seed: int = 0
+) -> dict[str, np.ndarray]:
+    """Seeded stand-in inputs, for when only the work matters.
+
+    A free first axis is 1; other free axes must be settled by `shapes`. Plain integers wider than a byte are usually
+    indices, masks or lengths, so they are all 1.
+    """
+    shapes = shapes or {}
+    bound = {
+        str(symbol): extent
+        for spec in specs
+        for symbol, extent in zip(spec.shape, shapes.get(spec.name, ()), strict=False)
+        if not isinstance(symbol, int)
+    }
+    for spec in specs:
+        if len(spec.shape) and not isinstance(spec.shape[0], int):
+            bound.setdefault(str(spec.shape[0]), 1)
+    rng = np.random.default_rng(seed)
+    feeds = {}
+    for spec in specs:
+        shape = shapes.get(spec.name) or [bound.get(str(extent), extent) for extent in spec.shape]
+        if not all(isinstance(extent, int) for extent in shape):
+            raise StropError(
+                f"input {describe(spec)} has free axes: give it a file, or a shape such as "
+                f"--shape {spec.name}={','.join(str(e) if isinstance(e, int) else '32' for e in shape)}"
+            )
+        if spec.dtype.kind not in "iub":
+            values = rng.uniform(-1, 1, shape)
+        elif spec.dtype.kind != "b" and (spec.quantization is not None or spec.dtype.itemsize == 1):
+            values = rng.integers(np.iinfo(spec.dtype).min, np.iinfo(spec.dtype).max, shape, endpoint=True)
+        else:
+            values = np.ones(shape)
+        feeds[spec.name] = np.asarray(values, spec.dtype)
+    return feeds
