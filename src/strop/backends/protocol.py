@@ -1,0 +1,52 @@
+"""What a backend supplies."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from strop.graph import Array, Bindings, Graph, Node
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the user asked of `strop.compile`. Each backend is made from these."""
+
+    threads: int = 1
+    target: str | None = None
+    precision: str = "float32"
+    device: str | int | None = None
+
+
+@dataclass(frozen=True)
+class Step:
+    """One unit of work, as `Model.explain` shows it. `declined` says why backends before this one did not take it."""
+
+    layers: tuple[str, ...]
+    backend: str
+    kernel: str
+    declined: str = ""
+
+
+class Executable(Protocol):
+    """A compiled run of nodes. It may be called from several threads at once."""
+
+    steps: Sequence[Step]
+
+    def run(self, sources: Sequence[Array], bindings: Bindings) -> list[Array]:
+        """The graph's outputs, as new arrays, from contiguous host arrays for its inputs and then its states.
+
+        States are updated in place. `bindings` has every symbol defined so far, and receives new ones.
+        """
+        ...
+
+
+class Backend(Protocol):
+    name: str
+
+    def declines(self, node: Node) -> str | None:
+        """Why this backend cannot run the node; None if it can."""
+        ...
+
+    def compile(self, graph: Graph) -> Executable:
+        """Claim a run of accepted nodes as one piece. Where it keeps tensors between them is its own affair."""
+        ...

@@ -1,0 +1,6 @@
+"""Limits far above any real model. One that passes them is refused before anything is allocated."""
+
+MAX_RANK = 16
+MAX_NESTING = 32
+MAX_TENSOR_BYTES = 2**33
+MAX_TOTAL_BYTES = 2**35
