@@ -12,7 +12,7 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TypeAlias
 
 from strop.graph.errors import Undecided
@@ -74,7 +74,7 @@ class Expr:
         self._text = " + ".join(
             "*".join(map(repr, (factor, *atoms) if factor != 1 or not atoms else atoms))
             for atoms, factor in self.terms.items()
-        ).replace("+ -", "- ")
+        ).replace("-1*", "-").replace("+ -", "- ")
 
     def __repr__(self) -> str:
         return self._text
@@ -227,6 +227,32 @@ def _exact_quotient(numerator: Dim, divisor: Expr) -> Dim | None:
 
 def bounds(dim: Dim) -> tuple[int, int]:
     """Limits that the dimension cannot pass, whatever its symbols are."""
+    return _bounds(dim, 3) if isinstance(dim, Expr) else (dim, dim)
+
+
+@lru_cache(maxsize=4096)
+def _bounds(dim: Dim, depth: int) -> tuple[int, int]:
+    low, high = _termwise_bounds(dim)
+    calls = [(atoms[0], factor) for atoms, factor in _terms(dim).items() if len(atoms) == 1]
+    calls = [(atom, factor) for atom, factor in calls if isinstance(atom, Call)]
+    if not depth or not calls or len(_terms(dim).keys() - {()}) == 1:
+        return low, high
+    # Terms that share symbols bound each other, as in h - 2 * (h // 2). Opening a call lets them cancel.
+    call, factor = max(calls, key=lambda term: len(repr(term[0])))
+    assert isinstance(call, Call)
+    rest = dim - Expr({(call,): factor})
+    if call.function != "floordiv":
+        lows, highs = zip(*(_bounds(rest + factor * side, depth - 1) for side in (call.left, call.right)), strict=True)
+        pick = min if (call.function == "min") == (factor > 0) else max
+        return max(low, pick(lows)), min(high, pick(highs))
+    if isinstance(divisor := call.right, Expr):
+        return low, high
+    scaled_low, scaled_high = _bounds(rest * divisor + factor * call.left, depth - 1)
+    lost = -factor * (divisor - 1)
+    return max(low, -(-(scaled_low + min(lost, 0)) // divisor)), min(high, (scaled_high + max(lost, 0)) // divisor)
+
+
+def _termwise_bounds(dim: Dim) -> tuple[int, int]:
     total_low = total_high = 0
     for atoms, factor in _terms(dim).items():
         low = high = factor
