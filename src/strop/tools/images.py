@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import numpy as np
 
-from strop.graph.errors import StropError
+from strop.graph import InputError
 from strop.tools.tensors import Spec, describe, from_real
 
 if TYPE_CHECKING:
@@ -51,11 +51,11 @@ class Preprocessing:
     def __post_init__(self) -> None:
         for field, choices in (("fit", Fit), ("layout", Layout), ("normalize", Normalization)):
             if getattr(self, field) not in (None, *get_args(choices)):
-                raise StropError(f"{field} {getattr(self, field)!r} is not one of {', '.join(get_args(choices))}")
+                raise InputError(f"{field} {getattr(self, field)!r} is not one of {', '.join(get_args(choices))}")
         if self.normalize and (self.mean is not None or self.std is not None):
-            raise StropError("give either normalize, or mean and std, but not both")
+            raise InputError("give either normalize, or mean and std, but not both")
         if self.size is not None and (len(self.size) != 2 or min(self.size) < 1):
-            raise StropError(f"size must be a positive height and width, not {self.size}")
+            raise InputError(f"size must be a positive height and width, not {self.size}")
 
 
 def open_picture(path: str | PathLike[str], mode: str = "RGB") -> "Image":
@@ -72,7 +72,7 @@ def open_picture(path: str | PathLike[str], mode: str = "RGB") -> "Image":
             picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
         return picture.convert(mode)
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
-        raise StropError(f"cannot read {path} as a picture: {getattr(error, 'strerror', None) or error}") from error
+        raise InputError(f"cannot read {path} as a picture: {getattr(error, 'strerror', None) or error}") from error
 
 
 def _axes(spec: Spec, layout: Layout | None) -> dict[str, Any]:
@@ -91,7 +91,7 @@ def _axes(spec: Spec, layout: Layout | None) -> dict[str, Any]:
                 return axes
         if len(shape) == 3:
             return dict(zip("nhw", shape, strict=True))
-    raise StropError(
+    raise InputError(
         f"input {describe(spec)} does not take a picture{f' as {layout}' if layout else ''}: that needs a height, "
         "a width and 1, 3 or 4 channels. Give it a .npy file instead"
     )
@@ -112,14 +112,14 @@ class ImageReader:
         self.channels: int = self.axes.get("c", 1)
         for axis, asked in zip("hw", self.preprocessing.size or (), strict=False):
             if isinstance(self.axes[axis], int) and self.axes[axis] != asked:
-                raise StropError(f"input {describe(spec)} has a fixed size, not {self.preprocessing.size}")
+                raise InputError(f"input {describe(spec)} has a fixed size, not {self.preprocessing.size}")
             self.axes[axis] = asked
         self.normalization, self.origin = self._choose_normalization(metadata or {})
         for figures in self.normalization or ():
             if len(figures) not in (1, self.channels) or not np.isfinite(figures).all():
-                raise StropError(f"mean and std take one finite value, or {self.channels} for {describe(spec)}")
+                raise InputError(f"mean and std take one finite value, or {self.channels} for {describe(spec)}")
         if self.normalization and 0 in self.normalization[1]:
-            raise StropError("std must not be 0")
+            raise InputError("std must not be 0")
 
     def _choose_normalization(
         self, metadata: Mapping[str, Any]

@@ -15,7 +15,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from strop.graph.errors import StropError
+from strop.graph import InputError
 from strop.tools import images
 from strop.tools.images import ImageReader, Preprocessing
 from strop.tools.labels import read_text
@@ -35,7 +35,7 @@ def list_samples(source: str | PathLike[str]) -> list[Path]:
         return [source]
 
     def fail(error: OSError) -> None:
-        raise StropError(f"cannot list {error.filename}: {error.strerror}") from error
+        raise InputError(f"cannot list {error.filename}: {error.strerror}") from error
 
     found = []
     for folder, subfolders, files in os.walk(source, onerror=fail):
@@ -43,7 +43,7 @@ def list_samples(source: str | PathLike[str]) -> list[Path]:
         paths = (Path(folder, name) for name in files if not name.startswith("."))
         found += [path for path in paths if path.suffix.lower() in SAMPLE_SUFFIXES]
     if not found:
-        raise StropError(f"{source} holds no pictures, .npy or .npz files")
+        raise InputError(f"{source} holds no pictures, .npy or .npz files")
     return sorted(found)
 
 
@@ -52,14 +52,14 @@ def read_numbers(path: str | PathLike[str], dtype: DTypeLike) -> np.ndarray:
     dtype = np.dtype(dtype)
     text = read_text(path)
     if ";" in text and (ambiguous := re.search(r"\d+,\d+", text)) and "." not in text:
-        raise StropError(f"{path}: {ambiguous[0]!r} could be one number or two; write decimals with a point")
+        raise InputError(f"{path}: {ambiguous[0]!r} could be one number or two; write decimals with a point")
     words = [word for word in _SEPARATORS.split(text) if word]
     try:
         if dtype.kind not in "iub":
             return np.array(words, np.float64).astype(dtype)
         return np.array([_whole_number(word) for word in words], dtype)
     except (ValueError, OverflowError) as error:
-        raise StropError(f"{path} does not hold {dtype} values: {str(error)[:200]}") from error
+        raise InputError(f"{path} does not hold {dtype} values: {str(error)[:200]}") from error
 
 
 def _whole_number(word: str) -> int:
@@ -86,7 +86,7 @@ def _numpy_file(path: Path) -> Iterator[IO[bytes]]:
         zlib.error,
     ) as error:
         reason = getattr(error, "strerror", None) or error
-        raise StropError(f"cannot read {path} as a {path.suffix} file: {reason}") from error
+        raise InputError(f"cannot read {path} as a {path.suffix} file: {reason}") from error
 
 
 def _shaped(values: np.ndarray, spec: Spec, path: Path) -> np.ndarray:
@@ -98,7 +98,7 @@ def _shaped(values: np.ndarray, spec: Spec, path: Path) -> np.ndarray:
         shape[free[-1]] = values.size // needed
     if prod(shape) != values.size or (needed and not values.size):
         wanted = f"a multiple of {needed}" if free else needed
-        raise StropError(f"{path} holds {values.size} values, but input {describe(spec)} takes {wanted}")
+        raise InputError(f"{path} holds {values.size} values, but input {describe(spec)} takes {wanted}")
     return values.reshape(shape)
 
 
@@ -136,7 +136,7 @@ class InputReader:
         if suffix == ".npz":
             arrays = self._archive(path)
             if name not in arrays and len(arrays) != 1:
-                raise StropError(f"{path} holds {list(arrays)}, but no array named {name!r}")
+                raise InputError(f"{path} holds {list(arrays)}, but no array named {name!r}")
             return _with_batch_axis(arrays.get(name, next(iter(arrays.values()))), spec)
         if suffix in TEXT_SUFFIXES:
             return _shaped(read_numbers(path, spec.dtype), spec, path)
@@ -157,7 +157,7 @@ class InputReader:
         if not arrays.keys() & self.specs.keys():
             unnamed = len(arrays) == 1 or list(arrays) == [f"arr_{index}" for index in range(len(arrays))]
             if not unnamed or len(arrays) > len(open_names):
-                raise StropError(f"{path} holds {list(arrays)}, but the model's inputs are {list(self.specs)}")
+                raise InputError(f"{path} holds {list(arrays)}, but the model's inputs are {list(self.specs)}")
             arrays = dict(zip(open_names, arrays.values(), strict=False))
         return {name: _with_batch_axis(arrays[name], spec) for name, spec in self.specs.items() if name in arrays}
 
@@ -170,13 +170,13 @@ class InputReader:
         for path in positional:
             open_names = [name for name in self.specs if name not in feeds]
             if not open_names:
-                raise StropError(f"{path} is one file too many: the model's inputs are {list(self.specs)}")
+                raise InputError(f"{path} is one file too many: the model's inputs are {list(self.specs)}")
             if path.suffix.lower() == ".npz":
                 feeds = self._named_arrays(path, open_names) | feeds
             else:
                 feeds[open_names[0]] = self.array(path, open_names[0])
         if missing := [describe(spec) for name, spec in self.specs.items() if name not in feeds]:
-            raise StropError(
+            raise InputError(
                 f"no value for input {', '.join(missing)}: give one file per input, or an .npz with arrays by name"
             )
         return {name: feeds[name] for name in self.specs}
@@ -190,6 +190,6 @@ class InputReader:
                 continue
             name, _, path = source.partition("=")
             if name not in self.specs:
-                raise StropError(f"{source} is no file, and {name!r} is not among the inputs {list(self.specs)}")
+                raise InputError(f"{source} is no file, and {name!r} is not among the inputs {list(self.specs)}")
             named[name] = Path(path)
         return named, positional

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from strop.graph.errors import StropError
+from strop.graph import InputError
 
 MAX_CLASSES = 10_000_000
 _NUMBERED = re.compile(r"(\d{1,12})(?:\s*[:,;]\s*|\s+)(.+)")
@@ -22,9 +22,9 @@ def read_text(path: str | PathLike[str]) -> str:
     try:
         return Path(path).read_text(encoding="utf-8-sig")
     except OSError as error:
-        raise StropError(f"cannot read {path}: {error.strerror}") from error
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
-        raise StropError(
+        raise InputError(
             f"{path} is not UTF-8 text ({error.reason} at byte {error.start}): save it as UTF-8"
         ) from error
 
@@ -38,7 +38,7 @@ def read_labels(path: str | PathLike[str]) -> list[str]:
     text = read_text(path)
     labels = _from_json(text, path) if Path(path).suffix.lower() == ".json" else _from_lines(text, path)
     if not labels:
-        raise StropError(f"{path} holds no labels")
+        raise InputError(f"{path} holds no labels")
     return labels
 
 
@@ -51,7 +51,7 @@ def _from_json(text: str, path: str | PathLike[str]) -> list[str]:
         names = content.get("id2label", content).items()
         return _by_number({int(key): str(name[-1] if isinstance(name, list) else name) for key, name in names}, path)
     except (ValueError, AttributeError, IndexError) as error:
-        raise StropError(f"{path} is not a JSON list of names, nor an object from numbers to names: {error}") from error
+        raise InputError(f"{path} is not a JSON list of names, nor an object from numbers to names: {error}") from error
 
 
 def _from_lines(text: str, path: str | PathLike[str]) -> list[str]:
@@ -73,7 +73,7 @@ def _unquoted(name: str) -> str:
 
 def _by_number(names: dict[int, str], path: str | PathLike[str]) -> list[str]:
     if names and not 0 <= min(names) <= max(names) < MAX_CLASSES:
-        raise StropError(f"{path}: class numbers must lie between 0 and {MAX_CLASSES - 1}")
+        raise InputError(f"{path}: class numbers must lie between 0 and {MAX_CLASSES - 1}")
     return [names.get(number, str(number)) for number in range(max(names, default=-1) + 1)]
 
 
@@ -85,7 +85,7 @@ def match_labels(labels: Sequence[str], classes: int) -> list[str]:
     if len(labels) == classes - 1 == _IMAGENET_CLASSES:
         return ["background", *labels]
     if len(labels) != classes:
-        raise StropError(f"there are {len(labels)} labels, but the model scores {classes} classes")
+        raise InputError(f"there are {len(labels)} labels, but the model scores {classes} classes")
     return labels
 
 

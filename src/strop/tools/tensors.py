@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from strop.graph.errors import StropError
+from strop.graph import Encoding, InputError, Quantization
 
 
 class Spec(Protocol):
@@ -18,35 +18,18 @@ class Spec(Protocol):
     @property
     def dtype(self) -> np.dtype[Any]: ...
     @property
-    def quantization(self) -> Any: ...
-
-
-def _parameters(spec: Spec, rank: int) -> tuple[np.ndarray, np.ndarray]:
-    """Scale and zero point, shaped to broadcast against the tensor."""
-    shape = [1] * rank
-    if spec.quantization.axis is not None:
-        shape[spec.quantization.axis] = -1
-    scale, zero_point = spec.quantization.scale, spec.quantization.zero_point
-    return np.asarray(scale, np.float32).reshape(shape), np.asarray(zero_point, np.float32).reshape(shape)
+    def quantization(self) -> Quantization | None: ...
 
 
 def to_real(array: np.ndarray, spec: Spec) -> np.ndarray:
     """The real numbers that a tensor's stored values stand for."""
-    if spec.quantization is None:
-        return array
-    scale, zero_point = _parameters(spec, array.ndim)
-    return (array.astype(np.float32) - zero_point) * scale
+    return Encoding(array.dtype, spec.quantization).decode(array)
 
 
 def from_real(values: np.ndarray, spec: Spec) -> np.ndarray:
     """The nearest values that a tensor can store."""
-    if spec.quantization is not None:
-        scale, zero_point = _parameters(spec, values.ndim)
-        values = np.rint(values / scale) + zero_point
-    if spec.dtype.kind in "iu":
-        limits = np.iinfo(spec.dtype)
-        values = np.clip(np.rint(values), limits.min, limits.max)
-    return np.asarray(values, spec.dtype, order="C")
+    plain_integers = Quantization(1) if spec.dtype.kind in "iu" else None
+    return np.asarray(Encoding(spec.dtype, spec.quantization or plain_integers).encode(values), order="C")
 
 
 def shape_text(shape: Sequence[Any]) -> str:
@@ -89,7 +72,7 @@ def random_feeds(
     for spec in specs:
         shape = shapes.get(spec.name) or [bound.get(str(extent), extent) for extent in spec.shape]
         if not all(isinstance(extent, int) for extent in shape):
-            raise StropError(
+            raise InputError(
                 f"input {describe(spec)} has free axes: give it a file, or a shape such as "
                 f"--shape {spec.name}={','.join(str(e) if isinstance(e, int) else '32' for e in shape)}"
             )

@@ -1,0 +1,5 @@
+"""`python -m strop.cli` is the `strop` command."""
+
+from strop.cli import main
+
+main()
