@@ -20,7 +20,7 @@ TITLES: dict[Format, str] = {
 _HEAD = 4096
 _ARCHIVE = "archive; unpack it and name the model inside"
 _NOT_MODELS = {
-    rb"(\xef\xbb\xbf)?version https://git-lfs": "a Git LFS pointer, not the model itself; fetch that with `git lfs pull`",
+    rb"(\xef\xbb\xbf)?version https://git-lfs": "a Git LFS pointer; fetch the model itself with `git lfs pull`",
     rb"(\xef\xbb\xbf)?\s*<(?i:!doctype|html|head|body|\?xml|!--)": "an HTML or XML page; download the raw model file",
     rb"PK\x03\x04": f"a zip {_ARCHIVE} (a PyTorch or Keras file must be exported to ONNX or TFLite)",
     rb"\x1f\x8b\x08": f"a gzip {_ARCHIVE}",

@@ -1,5 +1,7 @@
 """Normalizations, as compositions of core operators. Channels are last unless an axis is given."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 from strop.graph import Dim, Encoding, ModelError, Value
