@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from strop.graph import Array, Bindings, Graph, Node
 
@@ -40,6 +40,15 @@ class Executable(Protocol):
         ...
 
 
+@runtime_checkable
+class Timed(Protocol):
+    """An executable that can time its own steps. Without this, the profiler shares a run's time out evenly."""
+
+    def time(self, sources: Sequence[Array], bindings: Bindings, seconds: Array) -> list[Array]:
+        """`run`, adding the time of each of `steps` to `seconds`."""
+        ...
+
+
 class Backend(Protocol):
     name: str
 
@@ -48,5 +57,8 @@ class Backend(Protocol):
         ...
 
     def compile(self, graph: Graph) -> Executable:
-        """Claim a run of accepted nodes as one piece. Where it keeps tensors between them is its own affair."""
+        """Claim a run of accepted nodes as one piece. Where it keeps tensors between them is its own affair.
+
+        Each output is made by one of the nodes, and no two are the same value.
+        """
         ...

@@ -1,0 +1,1 @@
+"""The CPU backend: machine code written for the model's own shapes and the CPU's own instructions."""

@@ -1,0 +1,128 @@
+"""`Model`: a compiled network, ready to call."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from strop.graph import Array, InputError, RunError
+from strop.runtime import pipeline
+from strop.runtime.arrays import check_buffer, to_input
+from strop.runtime.compiled import Compiled
+from strop.runtime.records import Explanation, TensorInfo
+from strop.runtime.variants import Variants
+
+_models: weakref.WeakSet[Model] = weakref.WeakSet()
+
+
+def _renew_locks() -> None:
+    # The thread that held a lock at the fork does not exist in the child.
+    for model in _models:
+        model._lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_locks)
+
+
+class Model:
+    """Made by `strop.load` or `strop.compile`. Any number of threads may call one model at once."""
+
+    def __init__(self, variants: Variants) -> None:
+        general = variants.general
+        self.inputs = [TensorInfo.of(name, tensor) for name, tensor in general.inputs.items()]
+        self.outputs = [TensorInfo.of(name, tensor) for name, tensor in general.outputs.items()]
+        self.metadata = general.metadata
+        self._variants = variants
+        self._general = general
+        self._states: list[Array] = []
+        self._lock = threading.RLock()
+        _models.add(self)
+
+    def __repr__(self) -> str:
+        return f"<Model from {list(self._general.inputs)} to {list(self._general.outputs)}>"
+
+    def __call__(self, *arrays: Any) -> Any:
+        """The outputs for inputs in their order: one array, or a tuple of several."""
+        if len(arrays) != len(self.inputs):
+            raise InputError(f"the model takes {self._wanted()}, got {len(arrays)} array(s)")
+        results = self._execute(*self._select(arrays))
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def run(self, feeds: Mapping[str, Any], *, out: Mapping[str, Array] | None = None) -> dict[str, Array]:
+        """The outputs by name, as new arrays or in the buffers of `out`."""
+        names = self._general.outputs
+        if out is not None and not (isinstance(out, Mapping) and out.keys() <= names.keys()):
+            raise InputError(f"out must be a dict with some of the outputs {list(names)}, got {_keys(out)}")
+        results = dict(zip(names, self._execute(*self._select(self._ordered(feeds))), strict=True))
+        for name, buffer in (out or {}).items():
+            check_buffer(name, buffer, results[name])
+            buffer[...] = results[name]
+            results[name] = buffer
+        return results
+
+    def time_steps(self, feeds: Mapping[str, Any]) -> list[tuple[Any, float]]:
+        """Run once, and give each record of `explain` with the seconds that its step took."""
+        compiled, arrays, bindings = self._select(self._ordered(feeds))
+        seconds = np.zeros(len(compiled.steps))
+        self._execute(compiled, arrays, bindings, seconds)
+        return list(zip(compiled.steps, seconds.tolist(), strict=True))
+
+    def reset(self) -> None:
+        """Put a recurrent model's state back to how it starts."""
+        with self._lock:
+            self._states = []
+
+    def stream(self) -> Model:
+        """A handle with the same calls and code, and a fresh state of its own."""
+        return Model(self._variants)
+
+    def explain(self) -> Explanation:
+        """A record per step: its `layers`, `backend` and `kernel`, and why a faster backend `declined`."""
+        return Explanation(self._variants.latest.steps)
+
+    def _wanted(self) -> str:
+        described = ", ".join(f"{name!r} {tensor}" for name, tensor in self._general.inputs.items())
+        return f"{len(self.inputs)} input(s) ({described})"
+
+    def _ordered(self, feeds: Mapping[str, Any]) -> list[Any]:
+        names = self._general.inputs
+        if not isinstance(feeds, Mapping) or feeds.keys() != names.keys():
+            raise InputError(f"run takes a dict with the model's {self._wanted()}, got {_keys(feeds)}")
+        return [feeds[name] for name in names]
+
+    def _select(self, given: Sequence[Any]) -> tuple[Compiled, list[Array], dict[str, int]]:
+        pairs = zip(self._general.inputs.items(), given, strict=True)
+        arrays = [to_input(name, array, tensor) for (name, tensor), array in pairs]
+        compiled, bindings = self._variants.select(arrays)
+        if compiled is not self._general:
+            arrays = [
+                array for name, array in zip(self._general.inputs, arrays, strict=True) if name in compiled.inputs
+            ]
+        return compiled, arrays, bindings
+
+    def _execute(
+        self, compiled: Compiled, arrays: list[Array], bindings: dict[str, int], seconds: Array | None = None
+    ) -> list[Array]:
+        assert compiled.executable is not None
+        try:
+            if not compiled.initial_states:
+                return pipeline.run(compiled.executable, arrays, bindings, seconds)
+            with self._lock:
+                if _layout(self._states) != _layout(compiled.initial_states):
+                    self._states = [np.array(initial, order="C") for initial in compiled.initial_states]
+                return pipeline.run(compiled.executable, [*arrays, *self._states], bindings, seconds)
+        except MemoryError as error:
+            raise RunError(f"there is not enough memory for this call: {error}") from None
+
+
+def _layout(arrays: Sequence[Array]) -> list[Any]:
+    return [(array.shape, array.dtype) for array in arrays]
+
+
+def _keys(given: Any) -> str:
+    return str(list(given)) if isinstance(given, Mapping) else type(given).__name__
