@@ -1,1 +1,1 @@
-"""The CPU backend: machine code written for the model's own shapes and the CPU's own instructions."""
+"""The CPU backend: machine code generated for the model's own shapes and the processor's own instructions."""

@@ -1,0 +1,1 @@
+"""Kernel generators, one family per file, each written once for all targets."""

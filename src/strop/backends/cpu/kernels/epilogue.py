@@ -1,0 +1,363 @@
+"""A group's tail: applying its pointwise nodes to results in registers, and storing what comes out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from strop.backends.cpu.emit import Index, Pointer, Var
+from strop.backends.cpu.kernels.codes import (
+    Storage,
+    load_working,
+    narrow_half,
+    pack_codes,
+    round_steps,
+    widen_half,
+    zero_point,
+)
+from strop.backends.cpu.kernels.kernel import Kernel
+from strop.graph import Array, Dim, Encoding, Node, Value
+from strop.graph.dims import product
+from strop.graph.evaluate import evaluate_node
+from strop.ops.elementwise import Elementwise, Pointwise, Reinterpret
+from strop.plan.fusion import Group
+
+# These turn finite steps into finite steps, and into small ones unless their scales are absurd.
+_TAME_FUNCTIONS = ("identity", "add", "sub", "mul", "minimum", "maximum")
+_BYTES = np.dtype(np.uint8)
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a vector belongs in the output, seen as a matrix. Only its first `count` lanes are real."""
+
+    row: Index
+    column: Index
+    count: Index
+    address: Pointer | None = None
+    """Where to store it, if not at its own place in the output."""
+
+
+@dataclass(frozen=True)
+class _Steps:
+    """A quantized tensor whose rounding is put off: its codes are `table[clamp(rint(steps) + zero, *limits)]`."""
+
+    steps: list[Var]
+    encoding: Encoding
+    limits: tuple[int, int]
+    is_tame: bool
+    """No NaN, and nothing near the int32 limits."""
+    is_whole: bool = False
+    table: Array | None = None
+    codes: list[Var] | None = None
+    """The stored codes, where the steps were loaded from memory."""
+    result: Encoding | None = None
+    """The encoding of the table's entries."""
+
+
+def _is_bytes(value: Value) -> bool:
+    return value.quantization is not None and value.dtype.itemsize == 1 and not value.type.is_per_axis
+
+
+def _table_of(node: Node, source: Value) -> Array | None:
+    """A node's code for every code of `source`, lowest first, if nothing else varies."""
+    fixed = [value for value in node.inputs if value is not source]
+    if not (_is_bytes(source) and _is_bytes(node.output)) or any(v.constant is None or v.type.size != 1 for v in fixed):
+        return None
+    low, high = source.encoding.code_range
+    codes = np.arange(low, high + 1).astype(source.dtype)
+    arrays = [codes if value.constant is None else value.constant.reshape(()) for value in node.inputs]
+    flat = Node(node.op, node.inputs, [Value(node.output.type.with_shape((256,)))])
+    return evaluate_node(flat, arrays, {})[0]
+
+
+def columns_axis(group: Group) -> int:
+    """The first axis from which the output's axes can be merged into one row of columns."""
+    shape = group.output.shape
+    axis = max(len(shape) - 1, 0)
+    while axis > 0 and all(
+        len(_broadcast_runs(value, shape, axis - 1, len(shape))) <= 1 for value in group.side_inputs
+    ):
+        axis -= 1
+    return axis
+
+
+def _broadcast_runs(value: Value, shape: Sequence[Dim], start: int, stop: int) -> list[tuple[Dim, bool]]:
+    """The output's axes in a range, merged into runs: each one's length, and whether `value` varies along it."""
+    own = (1,) * (len(shape) - value.rank) + value.shape
+    runs: list[tuple[Dim, bool]] = []
+    for size, own_size in zip(shape[start:stop], own[start:stop], strict=True):
+        if size != 1:
+            merged = runs.pop()[0] if runs and runs[-1][1] == (own_size != 1) else 1
+            runs.append((merged * size, own_size != 1))
+    return runs
+
+
+class Epilogue:
+    """Stores a kernel's results through the group's tail, keeping every rounding that separate layers would make.
+
+    The output is seen as a matrix whose columns are its axes from `axis` on: the last one by default,
+    and never from earlier than `columns_axis(group)`. Vectors lie along a row.
+    """
+
+    def __init__(self, k: Kernel, group: Group, axis: int | None = None, storage: Storage | None = None) -> None:
+        self.k, self.group = k, group
+        self.shape = group.output.shape
+        self.axis = max(len(self.shape) - 1, 0) if axis is None else axis
+        self.storage = storage or Storage(group.output.dtype)
+        self._tables: dict[bytes, Pointer] = {}
+        self._node_tables = {
+            node: (source, table)
+            for node in group.tail
+            for source in node.inputs
+            if source.constant is None and (table := _table_of(node, source)) is not None
+        }
+        self._decoded = {
+            value: Value(value.type.with_encoding(Encoding(np.float32)), constant=value.encoding.decode(value.constant))
+            for value in group.side_inputs
+            if value.constant is not None and (value.type.is_per_axis or value.encoding.is_half)
+        }
+
+    def store(
+        self,
+        results: Sequence[Var],
+        places: Sequence[Place],
+        *,
+        in_steps: bool = False,
+        is_tame: bool = False,
+        order: Sequence[int] | None = None,
+        lanes: int | None = None,
+    ) -> None:
+        """Finish and store one vector per place. Four at a time fill a vector of bytes, so pass many.
+
+        `results` are the head's: real numbers (or plain integers), stored codes, or with `in_steps`
+        unrounded steps of its quantization, which `is_tame` promises to be finite and below 2**30. A group
+        without a head takes no results, but `lanes`. With `order`, lane `i` of each run of vectors
+        belongs at lane `order[i]` of the run's places.
+        """
+        lanes = lanes or results[0].lanes
+        dtype = self.storage.dtype
+        packs = _is_packed(self.group.output.encoding, dtype)
+        if order is not None and (self.group.side_inputs or not packs or len(order) > 4 // dtype.itemsize * lanes):
+            results, order = _in_order(self.k, results, order), None
+        for at in range(0, len(places), 4):
+            batch = places[at : at + 4]
+            known: dict[Value, list[Var] | _Steps] = {}
+            if self.group.head is not None:
+                known[self.group.head.output] = self._from_head(list(results[at : at + 4]), in_steps, is_tame)
+            for value in self.group.side_inputs:
+                known[value] = self._load(value, batch, lanes)
+            for node in self.group.tail:
+                known[node.output] = self._apply(node, known)
+            run = list(order or range(lanes))
+            labels = [start + lane for start in range(0, len(batch) * lanes, len(run)) for lane in run]
+            self._write(known[self.group.output], batch, labels)
+
+    def _from_head(self, results: list[Var], in_steps: bool, is_tame: bool) -> list[Var] | _Steps:
+        assert self.group.head is not None
+        encoding = self.group.head.output.encoding
+        if results[0].dtype == encoding.dtype and (encoding.quantization or encoding.is_half):
+            return self._from_codes(results, encoding)
+        if encoding.quantization and not in_steps:
+            with self.k.late_numbers():
+                results = [result / encoding.quantization.scale for result in results]
+        return self._computed(results, encoding, is_tame)
+
+    def _from_codes(self, stored: list[Var], encoding: Encoding) -> list[Var] | _Steps:
+        if encoding.is_half:
+            return [widen_half(self.k, part) for part in stored]
+        if encoding.quantization is None:
+            return stored
+        wide = np.int32 if encoding.dtype.itemsize < 4 else np.int64
+        steps = [(part.to(wide) - zero_point(encoding)).to(np.float32) for part in stored]
+        return _Steps(steps, encoding, encoding.code_range, is_tame=True, is_whole=True, codes=stored)
+
+    def _computed(self, results: list[Var], encoding: Encoding, is_tame: bool) -> list[Var] | _Steps:
+        if encoding.quantization:
+            return _Steps(results, encoding, encoding.code_range, is_tame)
+        if encoding.is_half:
+            return [widen_half(self.k, narrow_half(self.k, result, encoding.dtype)) for result in results]
+        return results
+
+    def address(self, value: Value, place: Place) -> tuple[Pointer, bool]:
+        """A side input's element for a place's first lane, and whether the input varies along the row."""
+        k = self.k
+        columns = _broadcast_runs(value, self.shape, self.axis, len(self.shape))
+        varies = any(varies for _, varies in columns)
+        stride: Dim = columns[0][0] if varies else 1
+        pointer, row = k.input(value), place.row
+        runs = _broadcast_runs(value, self.shape, 0, self.axis)
+        while any(moves for _, moves in runs):
+            length, moves = runs.pop()
+            row, index = k.divmod(row, k.size(length)) if runs else (0, row)
+            if moves:
+                pointer, stride = pointer + index * k.size(stride), stride * length
+        return pointer + place.column if varies else pointer, varies
+
+    def _load(self, value: Value, places: Sequence[Place], lanes: int) -> list[Var] | _Steps:
+        value = self._decoded.get(value, value)
+        sources = [(*self.address(value, place), place.count) for place in places]
+        working = [
+            load_working(self.k, source, value.encoding, lanes, count)
+            if varies
+            else load_working(self.k, source, value.encoding, 1).splat(lanes)
+            for source, varies, count in sources
+        ]
+        if value.quantization is None:
+            return working
+        codes = [source.load(lanes, n) if varies else source.load().splat(lanes) for source, varies, n in sources]
+        return _Steps(working, value.encoding, value.encoding.code_range, is_tame=True, is_whole=True, codes=codes)
+
+    def _apply(self, node: Node, known: dict[Value, list[Var] | _Steps]) -> list[Var] | _Steps:
+        output = node.output.encoding
+        if node in self._node_tables:
+            source, table = self._node_tables[node]
+            assert isinstance(pending := known[source], _Steps)
+            return _through_table(pending, table, output)
+        if isinstance(node.op, Reinterpret):
+            return self._from_codes(self._plain_codes(known[node.inputs[0]]), output)
+        assert isinstance(node.op, Pointwise)
+        inputs = [self._decoded.get(value, value).encoding for value in node.inputs]
+        operands = [self._working(known[value]) for value in node.inputs]
+        is_quantized = all(encoding.quantization for encoding in (*inputs, output))
+        if is_quantized:
+            with self.k.late_numbers():
+                results = [node.op.apply(self.k.math, each, inputs, output) for each in zip(*operands, strict=True)]
+        else:
+            results = [node.op.apply(self.k.math, each, inputs, output) for each in zip(*operands, strict=True)]
+        return self._computed(results, output, is_quantized and _stays_tame(node))
+
+    def _working(self, tensor: list[Var] | _Steps) -> list[Var]:
+        if not isinstance(tensor, _Steps):
+            return tensor
+        zero = zero_point(tensor.result or tensor.encoding)
+        if tensor.table is not None:
+            return [(codes.to(np.int32) - zero).to(np.float32) for codes in self._plain_codes(tensor)]
+        if tensor.is_whole and tensor.limits == tensor.encoding.code_range:
+            return tensor.steps
+        steps = tensor.steps if tensor.is_tame else [self.k.select(x != x, 0, x) for x in tensor.steps]
+        return [round_steps(self.k, x, tensor.limits[0] - zero, tensor.limits[1] - zero) for x in steps]
+
+    def _plain_codes(self, tensor: list[Var] | _Steps) -> list[Var]:
+        """The codes, one vector per place."""
+        if not isinstance(tensor, _Steps):
+            return tensor
+        lanes, count, dtype = tensor.steps[0].lanes, len(tensor.steps), (tensor.result or tensor.encoding).dtype
+        if tensor.codes is not None and tensor.table is None and tensor.limits == tensor.encoding.code_range:
+            return tensor.codes
+        if dtype.itemsize > 2:
+            whole = [x.to(np.float64).to(np.int64) + zero_point(tensor.encoding) for x in self._working(tensor)]
+            return [self.k.min(self.k.max(x, tensor.limits[0]), tensor.limits[1]).to(dtype) for x in whole]
+        packed = self._pack(tensor, Storage(dtype), list(range(count * lanes)))
+        return [part.part(at, lanes) for part in packed for at in range(0, part.lanes, lanes)][:count]
+
+    def _pack(self, tensor: _Steps, storage: Storage, labels: list[int]) -> list[Var]:
+        """The codes in as few vectors of an 8-bit or 16-bit dtype as hold them."""
+        k, lanes, dtype = self.k, tensor.steps[0].lanes, storage.dtype
+        low = tensor.encoding.code_range[0]
+        if tensor.table is not None:
+            (indices,) = self._pack(replace(tensor, table=None, result=None), Storage(_BYTES, low), labels)
+            entries = tensor.table.view(_BYTES)
+            if entries.tobytes() not in self._tables:
+                self._tables[entries.tobytes()] = k.weights(k.target.instructions.arrange_table(entries))
+            width = 1 << (indices.lanes - 1).bit_length()
+            found = k.target.instructions.lookup(k, self._tables[entries.tobytes()], indices.part(0, width))
+            return [found.view(tensor.table.dtype).to(dtype) - storage.offset]
+        if tensor.codes is not None and tensor.limits == tensor.encoding.code_range:
+            return [k.concat(tensor.codes).shuffle(np.argsort(labels)).to(dtype) - storage.offset]
+        steps = tensor.steps
+        if not tensor.is_tame:
+            steps = [k.select(x != x, 0, k.min(k.max(x, -(2.0**20)), 2.0**20)) for x in steps]
+        whole = [k.target.instructions.round(k, x) for x in steps]
+        zero = zero_point(tensor.encoding) - storage.offset
+        limits = (tensor.limits[0] - storage.offset, tensor.limits[1] - storage.offset)
+        run = 4 // dtype.itemsize
+        return [
+            pack_codes(
+                k,
+                whole[at : at + run],
+                dtype,
+                zero,
+                limits,
+                [x - at * lanes for x in labels[at * lanes :][: run * lanes]],
+            )
+            for at in range(0, len(whole), run)
+        ]
+
+    def _write(self, tensor: list[Var] | _Steps, places: Sequence[Place], labels: list[int]) -> None:
+        k, dtype, encoding = self.k, self.storage.dtype, self.group.output.encoding
+        lanes = len(labels) // len(places)
+        if isinstance(tensor, _Steps) and _is_packed(encoding, dtype):
+            stored = self._pack(tensor, self.storage, labels)
+        elif isinstance(tensor, _Steps) and dtype.kind == "f":
+            shift = zero_point(encoding) - self.storage.offset
+            stored = [x.to(dtype) + shift if shift else x.to(dtype) for x in self._working(tensor)]
+        elif Encoding(dtype).is_half:
+            stored = [narrow_half(k, x, dtype) for x in self._plain_codes(tensor)]
+        else:
+            stored = [
+                x.to(dtype) - self.storage.offset if self.storage.offset else x.to(dtype)
+                for x in self._plain_codes(tensor)
+            ]
+        pieces = [(vector, at) for vector in stored for at in range(0, vector.lanes, lanes)]
+        # Neighbours in memory that lie in one register are stored together.
+        runs: list[tuple[Pointer, Var, int, Index]] = []
+        for place, (vector, at) in zip(places, pieces, strict=False):
+            target = place.address or k.output(self.group.output) + place.row * self._row_length() + place.column
+            count = place.count
+            if runs and runs[-1][1] is vector and isinstance(count, int) and isinstance(done := runs[-1][3], int):
+                start = runs[-1][0]
+                if runs[-1][2] + done == at and start + done == target:
+                    target, _, at, _ = runs.pop()
+                    count += done
+            runs.append((target, vector, at, count))
+        for target, vector, at, count in runs:
+            if isinstance(count, int):
+                target.store(vector.part(at, count))
+            else:
+                target.store(vector.part(at, lanes), count)
+
+    def _row_length(self) -> Index:
+        return self.k.size(product(self.shape[self.axis :]))
+
+
+def _is_packed(encoding: Encoding, dtype: np.dtype[np.generic]) -> bool:
+    return encoding.quantization is not None and dtype.kind in "iu" and dtype.itemsize <= 2
+
+
+def _in_order(k: Kernel, results: Sequence[Var], order: Sequence[int]) -> list[Var]:
+    lanes = results[0].lanes
+    count = len(order) // lanes
+    runs = [k.concat(results[at : at + count]).shuffle(np.argsort(order)) for at in range(0, len(results), count)]
+    return [run.part(at, lanes) for run in runs for at in range(0, run.lanes, lanes)]
+
+
+def _stays_tame(node: Node) -> bool:
+    if not isinstance(node.op, Elementwise) or node.op.function not in _TAME_FUNCTIONS or not node.output.quantization:
+        return False
+    largest = [
+        256.0**value.dtype.itemsize * np.max(value.quantization.scale) for value in node.inputs if value.quantization
+    ]
+    return bool(
+        (np.prod(largest) if node.op.function == "mul" else sum(largest)) < 2**30 * node.output.quantization.scale
+    )
+
+
+def _through_table(pending: _Steps, table: Array, output: Encoding) -> _Steps:
+    """Follow a pending tensor by a table. One that only shifts and clamps codes costs nothing."""
+    low, high = pending.encoding.code_range
+    codes = np.clip(np.arange(low, high + 1), *pending.limits)
+    table = table[(codes if pending.table is None else pending.table[codes - low].astype(int)) - _lowest(pending)]
+    limits = int(table[0]), int(table[-1])
+    shift = zero_point(output) - zero_point(pending.encoding)
+    if not np.array_equal(table, np.clip(np.arange(low, high + 1) + shift, *limits)) or limits[0] > limits[1]:
+        return replace(pending, table=table, limits=(low, high), result=output)
+    codes_out = None if pending.codes is None else [(x + shift).view(output.dtype) for x in pending.codes]
+    keeps_codes = limits == output.code_range and limits == (low + shift, high + shift)
+    return _Steps(
+        pending.steps, output, limits, pending.is_tame, pending.is_whole, None, codes_out if keeps_codes else None
+    )
+
+
+def _lowest(pending: _Steps) -> int:
+    return (pending.result or pending.encoding).code_range[0]

@@ -1,0 +1,36 @@
+"""Which kernel family serves which operator."""
+
+import numpy as np
+
+from strop.backends.cpu.kernels import map as map_kernels
+from strop.backends.cpu.kernels.kernel import Family
+from strop.backends.cpu.targets import Target
+from strop.graph import Node
+from strop.ops.control import Control
+from strop.ops.movement import Reshape
+
+FAMILIES: tuple[Family, ...] = (map_kernels.FAMILY,)
+
+
+def family_of(node: Node) -> Family | None:
+    return next((family for family in FAMILIES if isinstance(node.op, family.operators)), None)
+
+
+def declines(node: Node, target: Target) -> str | None:
+    """Why no kernel can run the node; None if one can."""
+    if node.op.defines:
+        return "a size depends on its data"
+    for value in node.inputs + node.outputs:
+        if value.dtype.kind not in "biuf" and not (value.encoding.is_half or value.dtype == np.bool_):
+            return f"no kernel takes {value.dtype}"
+        if value.type.is_per_axis and value.constant is None:
+            return "only constants may be quantized per axis"
+    if isinstance(node.op, Control):
+        if any(subgraph.conditions for subgraph in node.op.subgraphs):
+            return "a subgraph makes assumptions about sizes"
+        reasons = (declines(inner, target) for subgraph in node.op.subgraphs for inner in subgraph.nodes)
+        return next(filter(None, reasons), None)
+    if isinstance(node.op, Reshape):
+        return None
+    family = family_of(node)
+    return family.declines(node, target) if family else f"there is no kernel for {node.op.name}"

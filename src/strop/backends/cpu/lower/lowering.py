@@ -1,0 +1,188 @@
+"""Turning a graph into a table of steps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from strop.backends.cpu.emit import module_text
+from strop.backends.cpu.kernels import map as map_kernels
+from strop.backends.cpu.kernels.kernel import Kernel, Machine
+from strop.backends.cpu.lower.families import family_of
+from strop.backends.cpu.lower.placement import Placement
+from strop.backends.cpu.program import Address, Call, Jump, Program
+from strop.graph import Dim, Graph, Node, Value
+from strop.graph.dims import product
+from strop.ops.control import If, While
+from strop.ops.elementwise import Reinterpret
+from strop.ops.movement import Concat, Reshape, Slice
+from strop.plan.fusion import Group, fuse
+
+
+@dataclass
+class _Jump:
+    unless: Value | None = None
+    step: int = -1
+
+
+def _view_offset(node: Node) -> Dim | None:
+    """Where a node's output lies in its input, if it is one unbroken part of it."""
+    if isinstance(node.op, Reshape | Reinterpret):
+        return 0
+    if not isinstance(node.op, Slice) or set(node.op.steps) - {1}:
+        return None
+    whole, part = node.inputs[0].shape, node.op.shape
+    cut = next((axis for axis, size in enumerate(part) if size != 1), len(part))
+    if part[cut + 1 :] != whole[cut + 1 :]:
+        return None
+    elements: Dim = 0
+    for axis, start in enumerate(node.op.starts):
+        elements = elements + start * product(whole[axis + 1 :])
+    return elements * node.output.dtype.itemsize
+
+
+def _takes_tail(node: Node) -> bool:
+    family = family_of(node)
+    return family is not None and family.takes_tail and _view_offset(node) is None and not _is_stacking(node)
+
+
+def _is_stacking(node: Node) -> bool:
+    """Whether a node is a concatenation whose inputs lie whole, one after the other, in its output."""
+    return isinstance(node.op, Concat) and product(node.output.shape[: node.op.axis]) == 1
+
+
+class _Lowering:
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self.placement = Placement()
+        self.steps: list[tuple[Kernel, tuple[str, ...]] | _Jump] = []
+        self.loops: list[tuple[int, int]] = []
+
+    def add_graph(self, graph: Graph) -> None:
+        for group in fuse(graph, _takes_tail):
+            self._add_group(group)
+
+    def _add_group(self, group: Group) -> None:
+        node = group.nodes[0]
+        offsets = [_view_offset(node) for node in group.nodes]
+        if None not in offsets:
+            self.placement.put_inside(group.output, node.inputs[0], offsets[0] or 0)
+        elif isinstance(node.op, If):
+            self._add_branch(node, node.op)
+        elif isinstance(node.op, While):
+            self._add_loop(node, node.op)
+        elif _is_stacking(node):
+            offset: Dim = 0
+            for part in node.inputs:
+                self.deliver(part, node.output, offset, node.layers)
+                offset = offset + part.type.nbytes
+        elif any(output.type.size != 0 for output in group.outputs):
+            family = family_of(node)
+            assert family is not None
+            self.steps.extend((kernel, group.layers) for kernel in family.generate(group, self.machine))
+
+    def deliver(self, value: Value, holder: Value, offset: Dim = 0, layers: tuple[str, ...] = ()) -> None:
+        """Get a tensor into another, by computing it there if possible."""
+        if not self.placement.claim(value, holder, offset):
+            place = Value(value.type)
+            self.placement.put_inside(place, holder, offset)
+            self.copy(value, place, layers)
+
+    def copy(self, source: Value, target: Value, layers: tuple[str, ...] = ()) -> None:
+        if source.type.size != 0:
+            self.steps.append((map_kernels.copy(source, target, self.machine), layers))
+
+    def copy_all(self, sources: Sequence[Value], targets: Sequence[Value]) -> None:
+        """Copy as if at once: a source may lie in any of the targets."""
+        pairs = [
+            (a, b) for a, b in zip(sources, targets, strict=True) if self.placement.root(a) != self.placement.root(b)
+        ]
+        overwritten = {self.placement.root(target)[0] for _, target in pairs}
+        saved = {a: Value(a.type) for a, _ in pairs if self.placement.root(a)[0] in overwritten}
+        for source, spare in saved.items():
+            self.copy(source, spare)
+        for source, target in pairs:
+            self.copy(saved.get(source, source), target)
+
+    def _add_subgraph(self, graph: Graph, operands: Sequence[Value]) -> list[Value]:
+        graph = graph.copy()  # A subgraph may be used more than once.
+        for inner, outer in zip(graph.inputs.values(), operands, strict=True):
+            self.placement.put_inside(inner, outer)
+        self.add_graph(graph)
+        return list(graph.outputs.values())
+
+    def _jump(self, unless: Value | None = None) -> _Jump:
+        self.steps.append(jump := _Jump(unless))
+        return jump
+
+    def _add_branch(self, node: Node, op: If) -> None:
+        to_second = self._jump(unless=node.inputs[0])
+        self.copy_all(self._add_subgraph(op.first, node.inputs[1:]), node.outputs)
+        to_end = self._jump()
+        to_second.step = len(self.steps)
+        self.copy_all(self._add_subgraph(op.second, node.inputs[1:]), node.outputs)
+        to_end.step = len(self.steps)
+
+    def _add_loop(self, node: Node, op: While) -> None:
+        carried = len(node.outputs)
+        operands = [*node.outputs, *node.inputs[carried:]]
+        self.copy_all(node.inputs[:carried], node.outputs)
+        start = len(self.steps)
+        (go_on,) = self._add_subgraph(op.first, operands)
+        to_end = self._jump(unless=go_on)
+        self.copy_all(self._add_subgraph(op.second, operands), node.outputs)
+        self._jump().step = start
+        to_end.step = len(self.steps)
+        self.loops.append((start, len(self.steps) - 1))
+
+    def program(self, graph: Graph) -> Program:
+        placement = self.placement
+        numbers: dict[str, int] = {}
+        declarations: set[str] = set()
+        steps: list[Call | Jump] = []
+        scratch: dict[Dim, None] = {0: None}
+        for at, step in enumerate(self.steps):
+            if isinstance(step, _Jump):
+                steps.append(Jump(step.step, step.unless and placement.address(step.unless, at)))
+                continue
+            k, layers = step
+            declarations |= k.declarations
+            scratch[k.scratch_bytes] = None
+            moved: Dim = 0
+            for operand in k.operands:
+                moved = moved + (operand.type.nbytes if isinstance(operand, Value) else 0)
+            operands = tuple(placement.address(x, at) if isinstance(x, Value) else x for x in k.operands)
+            number = numbers.setdefault(k.body(), len(numbers))
+            errors = tuple(k.errors)
+            steps.append(
+                Call(number, k.items, operands, k.cycles, k.name, layers, errors, k.multiply_adds, moved, k.is_integer)
+            )
+        signature = "(ptr %operands, i64 %begin, i64 %end, ptr %scratch) nounwind"
+        attributes = f'"min-legal-vector-width"="{8 * self.machine.target.vector_bytes}"'
+        functions = [
+            f"define i32 @kernel_{number}{signature} {attributes} {{\n{body}\nret i32 0\n}}"
+            for body, number in numbers.items()
+        ]
+        return Program(
+            target=self.machine.target,
+            module=module_text(functions, declarations),
+            kernel_count=len(numbers),
+            steps=steps,
+            weights=placement.weights,
+            weights_bytes=placement.weights_bytes,
+            arena=placement.arena(self.loops),
+            scratch_bytes=tuple(scratch),
+            sources=[value.type for value in graph.sources],
+            outputs=[value.type for value in graph.outputs.values()],
+        )
+
+
+def lower(graph: Graph, machine: Machine) -> Program:
+    """The program for a verified graph, none of whose nodes is declined."""
+    lowering = _Lowering(machine)
+    for index, source in enumerate(graph.sources):
+        lowering.placement.fix(source, Address("source", index))
+    lowering.add_graph(graph)
+    for index, output in enumerate(graph.outputs.values()):
+        lowering.placement.fix(array := Value(output.type), Address("output", index))
+        lowering.deliver(output, array)
+    lowering.copy_all([state.next for state in graph.states], [state.current for state in graph.states])
+    return lowering.program(graph)

@@ -1,0 +1,36 @@
+"""All targets, and the choice among them."""
+
+import numpy as np
+
+from strop.backends.cpu.targets import arm, x86
+from strop.backends.cpu.targets.host import host_architecture, host_features
+from strop.backends.cpu.targets.target import Dot, Instructions, Target
+from strop.graph.errors import InputError
+
+GENERIC = Target(
+    name="generic",
+    architecture="",
+    cpu="",
+    features=(),
+    vector_bytes=16,
+    registers=16,
+    integer_dots=(Dot.of(np.int16, np.int16, np.int32, 2, spare_registers=1),),
+    instructions=Instructions(),
+    converts_float16=False,
+)
+
+_BEST_FIRST = (x86.AVX512_VNNI, x86.AVX512, x86.AVX2_VNNI, x86.AVX2, arm.NEON_I8MM, arm.NEON_DOT, arm.NEON, GENERIC)
+TARGETS = {target.name: target for target in _BEST_FIRST}
+
+
+def runs_here(target: Target) -> bool:
+    return target.architecture in ("", host_architecture()) and host_features().issuperset(target.features)
+
+
+def choose_target(name: str | None, *, for_host: bool = True) -> Target:
+    """The named target, or the best that this machine can run."""
+    usable = [target.name for target in _BEST_FIRST if runs_here(target) or not for_host]
+    if name is not None and name not in usable:
+        problem = "needs instructions that this processor lacks" if name in TARGETS else "is unknown"
+        raise InputError(f"the target {name!r} {problem}; choose from {', '.join(usable)}")
+    return TARGETS[name or usable[0]]

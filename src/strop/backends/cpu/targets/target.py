@@ -1,0 +1,104 @@
+"""The target record, and the portable form of each instruction that targets may do better."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from strop.backends.cpu.emit import Emitter, Pointer, Var
+
+SEGMENT_BYTES = 16
+"""Packing and interleaving work within parts of a vector of this size."""
+
+
+@dataclass(frozen=True)
+class Dot:
+    """A multiply-add: each lane of the sums gains `depth` products of neighbouring data and weight elements."""
+
+    data: np.dtype[Any]
+    weights: np.dtype[Any]
+    sums: np.dtype[Any]
+    depth: int
+    spare_registers: int = 0
+    """Needed for the products, where multiplying and adding are separate instructions."""
+
+    @staticmethod
+    def of(data: DTypeLike, weights: DTypeLike, sums: DTypeLike, depth: int, spare_registers: int = 0) -> Dot:
+        return Dot(np.dtype(data), np.dtype(weights), np.dtype(sums), depth, spare_registers)
+
+
+FLOAT32_DOT = Dot.of(np.float32, np.float32, np.float32, 1)
+FLOAT64_DOT = Dot.of(np.float64, np.float64, np.float64, 1)
+
+
+class Instructions:
+    """The meaning of the special instructions, in IR that compiles for any processor."""
+
+    def dot(self, k: Emitter, dot: Dot, sums: Var, data: Var, weights: Var) -> Var:
+        if dot.sums.kind == "f":
+            return k.fma(data, weights, sums)
+        products = data.to(dot.sums) * weights.to(dot.sums)
+        parts = [products.shuffle(range(start, products.lanes, dot.depth)) for start in range(dot.depth)]
+        return sums + sum(parts[1:], parts[0])
+
+    def round(self, k: Emitter, x: Var) -> Var:
+        """float32 to int32, ties to even. Exact below 2**22; larger numbers keep their sign and stay large."""
+        shift = 1.5 * 2**23  # Adding it leaves the rounded integer in the low bits.
+        clamped = k.min(k.max(x, -(2.0**22)), 2.0**22)
+        return (clamped + shift).view(np.int32) - int(np.float32(shift).view(np.int32))
+
+    def pack(self, k: Emitter, low: Var, high: Var, dtype: np.dtype[Any]) -> Var:
+        """Two vectors of signed integers, saturated to half their width, alternating by segment."""
+        limits, both = np.iinfo(dtype), k.concat([low, high])
+        narrow = k.min(k.max(both, int(limits.min)), int(limits.max)).to(dtype)
+        return narrow.shuffle(packed_order(range(low.lanes), range(low.lanes, both.lanes), low.dtype.itemsize))
+
+    def lookup(self, k: Emitter, table: Pointer, indices: Var) -> Var:
+        """`table[index]` for each uint8 lane. The table is as `arrange_table` left it."""
+        lanes = k.local(np.uint8, indices.lanes)
+        lanes.store(indices)
+        for lane in k.range(indices.lanes):
+            (lanes + lane).store((table + (lanes + lane).load()).load())
+        return lanes.load(indices.lanes)
+
+    def arrange_table(self, table: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+        return table
+
+
+def packed_order(low: Sequence[int], high: Sequence[int], itemsize: int) -> list[int]:
+    """Where `pack` puts the lanes of its two operands, given a label for each."""
+    width = SEGMENT_BYTES // itemsize
+    return [lane for at in range(0, len(low), width) for part in (low, high) for lane in part[at : at + width]]
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    architecture: str
+    """As an LLVM triple begins; empty for that of the machine that compiles."""
+    cpu: str
+    features: tuple[str, ...]
+    """LLVM's names for all that the code may use. A processor that lacks one cannot run it."""
+    vector_bytes: int
+    registers: int
+    integer_dots: tuple[Dot, ...]
+    """Fastest first. The last takes int16 operands."""
+    instructions: Instructions
+    multiplies_by_lane: bool = False
+    """Whether one operand of a multiply-add can be a lane of a register, so that no broadcast is needed."""
+    converts_float16: bool = True
+    masks_bytes: bool = False
+    """Whether masked loads and stores are single instructions for every dtype."""
+    l1_bytes: int = 32 << 10
+    l2_bytes: int = 512 << 10
+
+    def lanes(self, dtype: DTypeLike = np.float32) -> int:
+        return self.vector_bytes // np.dtype(dtype).itemsize
+
+    def emulated(self) -> Target:
+        """This target's tiles and lane orders in portable instructions, for tests on a machine that lacks it."""
+        return replace(self, architecture="", cpu="", features=(), instructions=Instructions(), converts_float16=False)

@@ -1,0 +1,107 @@
+"""x86-64: AVX2 and AVX-512, with and without the VNNI dot products."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from strop.backends.cpu.emit import Emitter, Pointer, Var
+from strop.backends.cpu.targets.target import Dot, Instructions, Target
+
+
+def _intrinsic(name: str, like: Var) -> str:
+    bits = 8 * like.dtype.itemsize * like.lanes
+    if bits == 128:
+        return f"llvm.x86.{'ssse3' if name == 'pshuf.b' else 'sse2'}.{name}{'' if name == 'pmadd.wd' else '.128'}"
+    return f"llvm.x86.avx2.{name}" if bits == 256 else f"llvm.x86.avx512.{name.replace('pmadd.wd', 'pmaddw.d')}.512"
+
+
+@dataclass(frozen=True)
+class X86Instructions(Instructions):
+    """Each takes vectors of 16 bytes up to `widest`, and leaves other sizes to the portable form."""
+
+    widest: int
+    has_vnni: bool
+
+    def _fits(self, x: Var) -> bool:
+        return x.dtype.itemsize * x.lanes in (16, 32, self.widest)
+
+    def dot(self, k: Emitter, dot: Dot, sums: Var, data: Var, weights: Var) -> Var:
+        if dot.sums.kind == "f" or not self._fits(sums):
+            return super().dot(k, dot, sums, data, weights)
+        if self.has_vnni:
+            name = "vpdpbusd" if dot.depth == 4 else "vpdpwssd"
+            return k.call(f"llvm.x86.avx512.{name}.{32 * sums.lanes}", sums, sums, data, weights)
+        return sums + k.call(_intrinsic("pmadd.wd", sums), sums, data, weights)
+
+    def round(self, k: Emitter, x: Var) -> Var:
+        if not self._fits(x):
+            return super().round(k, x)
+        zeros = k.full(0, np.int32, x.lanes)
+        if x.lanes == 16:
+            every_lane, current_mode = k.full(-1, np.int16), k.full(4, np.int32)
+            return k.call("llvm.x86.avx512.mask.cvtps2dq.512", zeros, x, zeros, every_lane, current_mode)
+        return k.call("llvm.x86.avx.cvt.ps2dq.256" if x.lanes == 8 else "llvm.x86.sse2.cvtps2dq", zeros, x)
+
+    def pack(self, k: Emitter, low: Var, high: Var, dtype: np.dtype[Any]) -> Var:
+        if not self._fits(low):
+            return super().pack(k, low, high, dtype)
+        name = {"int16": "packssdw", "int8": "packsswb", "uint8": "packuswb"}[dtype.name]
+        return k.call(_intrinsic(name, low), k.full(0, dtype, 2 * low.lanes), low, high)
+
+    def arrange_table(self, table: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+        # Each row of 16 holds its difference from the row before it, within either half of the table.
+        rows = table.reshape(2, 8, 16).copy()
+        rows[:, 1:] ^= table.reshape(2, 8, 16)[:, :-1]
+        return rows.ravel()
+
+    def lookup(self, k: Emitter, table: Pointer, indices: Var) -> Var:
+        if indices.lanes < 16:
+            return self.lookup(k, table, indices.splat(16)).part(0, indices.lanes)
+        # A byte shuffle gives zero for a negative index, so only the rows up to an index's own contribute.
+        index = (indices & 127).view(np.int8)
+        halves = [k.full(0, np.int8, indices.lanes)] * 2
+        for row in range(8):
+            for half in range(2):
+                entries = (table + 128 * half + 16 * row).view(np.int8).load(16).splat(indices.lanes)
+                halves[half] = halves[half] ^ k.call(_intrinsic("pshuf.b", index), index, entries, index - 16 * row)
+        return k.select(indices.view(np.int8) < 0, halves[1], halves[0]).view(np.uint8)
+
+
+_VNNI_DOTS = (Dot.of(np.uint8, np.int8, np.int32, 4), Dot.of(np.int16, np.int16, np.int32, 2))
+
+# Without VNNI the 8-bit multiply-add saturates at 16 bits, so operands are widened first.
+AVX2 = Target(
+    name="avx2",
+    architecture="x86_64",
+    cpu="x86-64",
+    features=("avx2", "fma", "f16c", "bmi2"),
+    vector_bytes=32,
+    registers=16,
+    integer_dots=(Dot.of(np.int16, np.int16, np.int32, 2, spare_registers=1),),
+    instructions=X86Instructions(32, has_vnni=False),
+)
+AVX2_VNNI = replace(
+    AVX2,
+    name="avx2-vnni",
+    features=(*AVX2.features, "avxvnni"),
+    integer_dots=_VNNI_DOTS,
+    instructions=X86Instructions(32, has_vnni=True),
+)
+AVX512 = replace(
+    AVX2,
+    name="avx512",
+    features=(*AVX2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl"),
+    vector_bytes=64,
+    registers=32,
+    instructions=X86Instructions(64, has_vnni=False),
+    masks_bytes=True,
+    l2_bytes=1 << 20,
+)
+AVX512_VNNI = replace(
+    AVX512,
+    name="avx512-vnni",
+    features=(*AVX512.features, "avx512vnni"),
+    integer_dots=_VNNI_DOTS,
+    instructions=X86Instructions(64, has_vnni=True),
+)
