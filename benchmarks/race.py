@@ -18,8 +18,9 @@ from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
+from llvmlite.binding import get_host_cpu_name
 
-from benchmarks import work, zoo
+from benchmarks import peak, work, zoo
 from benchmarks.engines import ENGINES, HOME, Feeds, Options
 from benchmarks.results import Race, Result, milliseconds, shown
 from benchmarks.worker import EngineError, Worker
@@ -118,8 +119,6 @@ def run_heat(
 def cpu_name() -> str:
     info = Path("/proc/cpuinfo").read_text(encoding="utf-8") if sys.platform == "linux" else ""
     named = re.search(r"^model name\s*: (.+)$", info, re.MULTILINE)
-    from llvmlite.binding import get_host_cpu_name
-
     return f"{named[1] if named else platform.machine()} ({get_host_cpu_name()})"
 
 
@@ -144,7 +143,7 @@ def main() -> int:
         command=shlex.join(["python", "-m", "benchmarks.race", *sys.argv[1:]]),
         cpu=cpu_name(),
         versions={name: version(ENGINES[name].package) for name in arguments.engines},
-        peak={},
+        peak=peak.measure(arguments.target),
     )
     print(race.cpu, *(f"{kind} peak {2e-9 * rate:.0f} GOP/s a core" for kind, rate in race.peak.items()), sep="; ")
     print_row("model (times in ms)", "threads", *race.versions, "ratio", "of peak", "difference")
