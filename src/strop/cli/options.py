@@ -19,7 +19,6 @@ from strop.graph import Graph, InputError
 from strop.tools.images import Fit, Layout, Normalization, Preprocessing
 from strop.tools.inputs import InputReader
 from strop.tools.labels import read_labels
-from strop.tools.tensors import random_feeds
 
 if TYPE_CHECKING:
     import numpy as np
@@ -78,7 +77,7 @@ class EngineOptions(OptionGroup):
 class ModelOptions(OptionGroup):
     """Which model, and which part of it."""
 
-    model: Annotated[str, Argument(metavar="MODEL", help="A model file of any format, or example:digits.")]
+    model: Annotated[str, Argument(metavar="MODEL", help="A model file, hf://OWNER/REPO/FILE, or example:digits.")]
     shape: Annotated[
         list[str] | None, Option("--shape", metavar="NAME=1,3,64,64", help="Fix an input's shape; repeatable.")
     ] = None
@@ -99,9 +98,9 @@ class ModelOptions(OptionGroup):
         return EXAMPLES[name] if name != self.model else None
 
     @property
-    def path(self) -> Path:
-        """The model's file."""
-        return self.example.model if self.example else Path(self.model)
+    def path(self) -> str:
+        """The model's file or address, as `strop.load` takes it."""
+        return str(self.example.model) if self.example else self.model
 
     def keywords(self) -> dict[str, Any]:
         """The options of `strop.read`."""
@@ -145,7 +144,7 @@ class ModelOptions(OptionGroup):
     def feeds(self, reader: InputReader, files: list[str] | None) -> dict[str, "np.ndarray"]:
         """One call's inputs: from files if there are any, else stand-in values."""
         sources = self.sources(files)
-        return reader.read(*sources) if sources else random_feeds(list(reader.specs.values()))
+        return reader.read(*sources) if sources else reader.stand_ins()
 
 
 @dataclass(frozen=True)

@@ -19,10 +19,11 @@ from strop.graph import InputError
 from strop.tools import images
 from strop.tools.images import ImageReader, Preprocessing
 from strop.tools.labels import read_text
-from strop.tools.tensors import Spec, describe, fits
+from strop.tools.tensors import Spec, describe, fits, random_feeds
 
 TEXT_SUFFIXES = frozenset({".csv", ".tsv", ".txt"})
 RAW_SUFFIXES = frozenset({".bin", ".raw"})
+ARRAY_SUFFIXES = TEXT_SUFFIXES | RAW_SUFFIXES | {".npy", ".npz"}
 # A folder of samples often holds its labels and notes too, so text files are read only when named.
 SAMPLE_SUFFIXES = images.SUFFIXES | {".npy", ".npz"}
 _SEPARATORS = re.compile(r"""[\s,;:|\[\]"']+""")
@@ -125,6 +126,16 @@ class InputReader:
     def applied(self) -> dict[str, str]:
         """The preprocessing applied so far, in words, by input name."""
         return {name: str(reader) for name, reader in self.image_readers.items()}
+
+    def stand_ins(self) -> dict[str, np.ndarray]:
+        """Seeded feeds for when there are no files, in the sizes that the model suggests for its free axes."""
+        suggested = (self.metadata or {}).get("default_shapes", {})
+        shapes = {
+            name: shape
+            for name, shape in suggested.items()
+            if name in self.specs and fits(shape, self.specs[name].shape)
+        }
+        return random_feeds(list(self.specs.values()), shapes)
 
     def array(self, path: str | PathLike[str], name: str) -> np.ndarray:
         """One input's value, from a file of any supported kind."""

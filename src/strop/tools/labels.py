@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -12,6 +12,7 @@ import numpy as np
 from strop.graph import InputError
 
 MAX_CLASSES = 10_000_000
+USUAL_TOP = 5
 _NUMBERED = re.compile(r"(\d{1,12})(?:\s*[:,;]\s*|\s+)(.+)")
 _BACKGROUND = {"background", "__background__", "_background_", "dummy", "???"}
 _IMAGENET_CLASSES = 1000
@@ -89,6 +90,23 @@ def match_labels(labels: Sequence[str], classes: int) -> list[str]:
     return labels
 
 
+def class_scores(outputs: Mapping[str, np.ndarray], labels: Sequence[str] | None = None) -> np.ndarray:
+    """A classifier's scores as [item, class]: its first output that is one row an item, and fits the labels."""
+    problem = ""
+    for array in outputs.values():
+        rows = array.reshape(len(array), -1) if array.ndim > 1 and array.size else array.reshape(1, -1)
+        if rows.shape[1] > 1 and rows.shape[1] in array.shape:
+            try:
+                if labels:
+                    match_labels(labels, rows.shape[1])
+            except InputError as error:
+                problem = problem or str(error)
+            else:
+                return rows
+    shapes = {name: list(array.shape) for name, array in outputs.items()}
+    raise InputError(problem or f"none of the outputs {shapes} holds one score a class")
+
+
 @dataclass(frozen=True)
 class Prediction:
     """A class and its score."""
@@ -98,7 +116,7 @@ class Prediction:
     score: float
 
 
-def top_classes(scores: np.ndarray, labels: Sequence[str] | None = None, count: int = 5) -> list[Prediction]:
+def top_classes(scores: np.ndarray, labels: Sequence[str] | None = None, count: int = USUAL_TOP) -> list[Prediction]:
     """The best classes of one item's scores, best first. Ties go to the lower class."""
     scores = np.ravel(scores).astype(np.float64)
     names = None if labels is None else match_labels(labels, len(scores))
