@@ -27,6 +27,10 @@ class Value:
     def __repr__(self) -> str:
         return f"<{self.name or 'value'}: {self.type}>"
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the producer, which restores the link itself: following it would recurse once per layer."""
+        return {**vars(self), "producer": None}
+
     @property
     def shape(self) -> Shape:
         return self.type.shape
@@ -59,6 +63,11 @@ class Node:
 
     def __repr__(self) -> str:
         return f"{self.op.name} {', '.join(map(repr, self.layers))}".rstrip()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        for output in self.outputs:
+            output.producer = self
 
     @property
     def output(self) -> Value:
