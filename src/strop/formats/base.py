@@ -6,7 +6,7 @@ A format's reader subclasses `Reader`, lists its file as `Layer`s and calls `rea
 import difflib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -173,6 +173,16 @@ def _upstream(values: Iterable[Value]) -> set[Value]:
     return seen
 
 
+def _shapes_by_input(
+    shapes: Mapping[str, Any], inputs: Mapping[str, Key], names: Mapping[str, Key], original: Mapping[str, Key]
+) -> dict[str, Any]:
+    """`shapes` under the inputs' own names, for formats that have several names for one tensor."""
+    own_names = {key: name for name, key in (*original.items(), *inputs.items())}
+    if strangers := [name for name in shapes if name not in names or names[name] not in own_names]:
+        raise InputError(f"`shapes` names {listed(strangers)}, but the model's inputs are {listed(inputs)}")
+    return {name if name in inputs else own_names[names[name]]: shape for name, shape in shapes.items()}
+
+
 class Reader(Generic[Key]):
     """A table of tensors that a file's layers fill in. Subclasses supply the first four methods."""
 
@@ -215,14 +225,13 @@ class Reader(Generic[Key]):
     ) -> Graph:
         """The graph from the file's `inputs` to its `outputs`, unless the options choose others among `names`."""
         options, names = self.options, {**names, **outputs, **inputs}
-        chosen = find_tensors(options.inputs or (), names)
+        original, chosen = inputs, find_tensors(options.inputs or (), names)
         outputs = outputs if options.outputs is None else find_tensors(options.outputs, names)
         kept = cut(layers, {*chosen.values(), *inputs.values()}, outputs.values(), effects)
         if options.inputs is not None or options.outputs is not None:
             unfed = {key for layer in kept for key in layer.inputs}.union(outputs.values()).difference(chosen.values())
             inputs = {**chosen, **{name: key for name, key in inputs.items() if key in unfed}}
-        if strangers := [name for name in options.shapes if name not in inputs and name not in names]:
-            raise InputError(f"`shapes` names {listed(strangers)}, but the model's inputs are {listed(inputs)}")
+        options = replace(options, shapes=_shapes_by_input(options.shapes, inputs, names, original))
         refuse_unknown((layer.kind, layer.name) for layer in kept if self.converter(layer) is None)
         declared = {name: self.declared(key) for name, key in inputs.items()}
         try:
@@ -232,6 +241,21 @@ class Reader(Generic[Key]):
             return self.g.build({name: self[key] for name, key in outputs.items()})
         except Undecided as cause:
             return deferred(self.g, {name: pair[1] for name, pair in declared.items()}, outputs, options, cause)
+
+    def computed_type(self, key: Key, layers: Sequence[Layer[Key]], inputs: Mapping[str, Key]) -> TensorType | None:
+        """The type that the layers before a cut would give a tensor, if this fresh reader can convert them."""
+        shapes = {name: shape for name, shape in self.options.shapes.items() if name in inputs}
+        self.options = ReadOptions(shapes, outputs=("",))
+        try:
+            graph = self.read(layers, inputs, {"": key}, {})
+        except StropError:
+            return None
+        if graph.is_deferred:
+            return None
+        found, hint = graph.outputs[""], self.name_of(key)
+        return found.type.with_shape(
+            size if isinstance(size, int) else f"{hint}.{axis}" for axis, size in enumerate(found.shape)
+        )
 
     def convert(self, layers: Iterable[Layer[Key]], keep: Collection[Key] = ()) -> None:
         """Add the layers' nodes, and define their outputs other than those to `keep` as they are."""

@@ -13,6 +13,10 @@ SourceLike: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview
 HUB_PREFIX = "hf://"
 
 
+class MissingFile(ModelError):
+    """There is no such file, here or on the hub."""
+
+
 @dataclass(frozen=True)
 class ReadOptions:
     """`shapes` fixes inputs' shapes, and `values` their contents. `inputs` and `outputs` cut the graph."""
@@ -65,7 +69,7 @@ class Source:
             if not any(path.resolve().is_relative_to(home) for home in self._folders(self.path)):
                 raise ModelError(f"the file {name!r} is a link to outside the model's folder")
         if not path.is_file():
-            raise ModelError(f"the model needs the file {name!r}, which is missing from {self.path.parent}")
+            raise MissingFile(f"the model needs the file {name!r}, which is missing from {self.path.parent}")
         if path not in self.files:
             self.files.append(path)
         return path
@@ -92,7 +96,7 @@ def read_file(path: Path) -> bytes:
     try:
         return path.read_bytes()
     except FileNotFoundError:
-        raise ModelError(f"{path}: no such file") from None
+        raise MissingFile(f"{path}: no such file") from None
     except IsADirectoryError:
         raise ModelError(f"{path} is a folder; name the model's file") from None
     except (OSError, ValueError) as error:
@@ -105,6 +109,7 @@ def _download(address: str) -> Path:
         raise InputError(f"a Hugging Face address is hf://owner/repo/file or hf://owner/repo@revision/file: {address}")
     try:
         from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import EntryNotFoundError
     except ImportError:
         raise InputError(f"{address} needs huggingface_hub: pip install 'strop[hub]'") from None
     owner, repository, file = parts
@@ -112,4 +117,5 @@ def _download(address: str) -> Path:
     try:
         return Path(hf_hub_download(f"{owner}/{repository}", file, revision=revision or None))
     except Exception as error:  # The hub's errors and those of its HTTP client share no base class.
-        raise ModelError(f"{address} cannot be downloaded: {error}") from None
+        kind = MissingFile if isinstance(error, EntryNotFoundError) else ModelError
+        raise kind(f"{address} cannot be downloaded: {error}") from None
