@@ -90,6 +90,7 @@ def test_numbers_read_the_same_however_saved(values, separator, mark):
         ("1 2.5", np.uint8, "2.5 is not a whole number"),
         ("1 300", np.uint8, "300"),
         ("1 two", np.float32, "two"),
+        ('"1,000.5",2', np.float32, "one number or two"),
         ("1,5;2,5", np.float32, "decimals with a point"),
         ("1 2".encode("utf-16"), np.float32, "UTF-8"),
     ],

@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from functools import cache
 
+import flatbuffers
 import numpy as np
 import onnx
 import onnxruntime
+from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 
 
@@ -40,26 +42,31 @@ class Trace:
 
 
 def trace_tflite(path, feeds):
-    interpreter = Interpreter(model_path=str(path), experimental_preserve_all_tensors=True)
+    """Each layer's result is made an output, so that LiteRT keeps it and still uses its default kernels."""
+    model = schema.ModelT.InitFromPackedBuf(path.read_bytes())
+    graph = model.subgraphs[0]
+    reads, dynamic, ends = {}, set(), {}
+    for op in graph.operators:
+        operands = [graph.tensors[index] for index in (op.inputs if op.inputs is not None else ()) if index >= 0]
+        names = [operand.name.decode() for operand in operands]
+        for index in op.outputs if any(name in feeds or name in reads for name in names) else ():
+            result = graph.tensors[index]
+            name = result.name.decode()
+            reads[name] = names
+            is_quantized = result.quantization is not None and result.quantization.scale is not None
+            if result.type == schema.TensorType.FLOAT32 or is_quantized:
+                ends[name] = index
+            if [operand.type for operand in operands[:2]] == [schema.TensorType.FLOAT32, schema.TensorType.INT8]:
+                dynamic.add(name)
+    graph.outputs = list(ends.values())
+    builder = flatbuffers.Builder()
+    builder.Finish(model.Pack(builder), b"TFL3")
+    interpreter = Interpreter(model_content=bytes(builder.Output()))
     interpreter.allocate_tensors()
     for detail in interpreter.get_input_details():
         interpreter.set_tensor(detail["index"], feeds[detail["name"]])
     interpreter.invoke()
-    details = {detail["index"]: detail for detail in interpreter.get_tensor_details()}
-    trace, varying = Trace({}, dict(feeds), set()), set(feeds)
-    for op in interpreter._get_ops_details():
-        operands = [details[index] for index in op["inputs"] if index in details]
-        if op["op_name"] == "DELEGATE" or varying.isdisjoint(operand["name"] for operand in operands):
-            continue
-        for result in (details[index] for index in op["outputs"]):
-            name = result["name"]
-            varying.add(name)
-            trace.reads[name] = [operand["name"] for operand in operands]
-            if result["dtype"] == np.float32 or len(result["quantization_parameters"]["scales"]):
-                trace.tensors[name] = interpreter.get_tensor(result["index"])
-            if [operand["dtype"] for operand in operands[:2]] == [np.float32, np.int8]:
-                trace.dynamic.add(name)
-    return trace
+    return Trace(reads, feeds | {name: interpreter.get_tensor(int(index)) for name, index in ends.items()}, dynamic)
 
 
 def trace_onnx(path, feeds):

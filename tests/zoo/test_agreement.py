@@ -63,7 +63,8 @@ def test_each_quantized_layer_is_within_a_step(zoo, entry):
                 steps[name] = worst / (np.ptp(expected) / 255)
             else:
                 assert relative_rms(actual, expected) <= 1e-4, name
-    assert steps and not {name: step for name, step in steps.items() if not step <= 1}
+    far = {name: float(step) for name, step in steps.items() if not step <= 1}
+    assert steps and not far, far
 
 
 @for_each(INTEGER)

@@ -1,6 +1,7 @@
 """Running one function as a command: groups of options, and errors as messages and exit codes."""
 
 import inspect
+import io
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -25,7 +26,8 @@ def new_app() -> typer.Typer:
 
 def _with_groups_spread(command: Callable[..., None]) -> Callable[..., None]:
     """The same command as typer wants it, with each group's fields as parameters of its own."""
-    own, shared = [], []
+    own: list[inspect.Parameter] = []
+    shared: list[inspect.Parameter] = []
     groups: dict[str, type] = {}
     for parameter in inspect.signature(command, eval_str=True).parameters.values():
         if not (isinstance(parameter.annotation, type) and issubclass(parameter.annotation, OptionGroup)):
@@ -62,6 +64,8 @@ def _message(error: Exception) -> str:
 
 def launch(command: Callable[..., None], arguments: Sequence[str], name: str) -> NoReturn:
     """Parse the arguments, run the command and exit."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A label must not fail a command in an ASCII terminal.
+        sys.stdout.reconfigure(errors="backslashreplace")
     app = new_app()
     app.command(context_settings=app.info.context_settings)(_with_groups_spread(command))
     try:

@@ -6,7 +6,7 @@ import pickle
 import uuid
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 from unittest import mock
 
@@ -76,8 +76,9 @@ def run_on_ray(job: Job, names: Sequence[str], address: str) -> Generator[Outcom
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
         tasks = -(-len(names) // FILES_PER_TASK)
         files = ray.data.from_items([{"name": pickle.dumps(name)} for name in names], override_num_blocks=tasks)
+        process = partial(_process, pickled_job=pickle.dumps(job), run=uuid.uuid4())
         try:
-            for row in files.map(_process, fn_args=(pickle.dumps(job), uuid.uuid4()), num_cpus=1).iter_rows():
+            for row in files.map(process, num_cpus=1).iter_rows():
                 yield pickle.loads(row["outcome"])
         except ray.exceptions.RayError as error:
             raise StropError(

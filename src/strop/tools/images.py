@@ -183,7 +183,7 @@ class ImageReader:
 
     def read(self, path: str | PathLike[str]) -> np.ndarray:
         """The picture as the input's array. A fixed batch larger than one is filled with copies."""
-        pixels = np.atleast_3d(self._fit(open_picture(path, _MODES[self.channels]))).astype(np.float32)
+        pixels = np.atleast_3d(np.array(self._fit(open_picture(path, _MODES[self.channels])), np.float32))
         if self.preprocessing.bgr:
             pixels[..., :3] = pixels[..., :3][..., ::-1]
         if self.normalization:

@@ -27,6 +27,7 @@ ARRAY_SUFFIXES = TEXT_SUFFIXES | RAW_SUFFIXES | {".npy", ".npz"}
 # A folder of samples often holds its labels and notes too, so text files are read only when named.
 SAMPLE_SUFFIXES = images.SUFFIXES | {".npy", ".npz"}
 _SEPARATORS = re.compile(r"""[\s,;:|\[\]"']+""")
+_COMMA_BETWEEN_DIGITS = re.compile(r"\d{1,9},\d{1,9}")
 
 
 def list_samples(source: str | PathLike[str]) -> list[Path]:
@@ -52,8 +53,12 @@ def read_numbers(path: str | PathLike[str], dtype: DTypeLike) -> np.ndarray:
     """The numbers in a text file as a flat array, whatever spaces, commas, semicolons or brackets part them."""
     dtype = np.dtype(dtype)
     text = read_text(path)
-    if ";" in text and (ambiguous := re.search(r"\d+,\d+", text)) and "." not in text:
-        raise InputError(f"{path}: {ambiguous[0]!r} could be one number or two; write decimals with a point")
+    # Spreadsheets keep a comma inside a number by quoting the cell, or by parting cells with semicolons or tabs.
+    spreadsheet = any(mark in text for mark in ';\t"')
+    if spreadsheet and (unclear := _COMMA_BETWEEN_DIGITS.search(text)):
+        raise InputError(
+            f"{path}: {unclear[0]!r} could be one number or two; write decimals with a point, and no other marks"
+        )
     words = [word for word in _SEPARATORS.split(text) if word]
     try:
         if dtype.kind not in "iub":

@@ -68,7 +68,8 @@ def _from_lines(text: str, path: str | PathLike[str]) -> list[str]:
 
 
 def _unquoted(name: str) -> str:
-    """Spreadsheets put quotes around a name that holds a comma."""
+    """With plain spaces, and without the quotes that spreadsheets put around a name that holds a comma."""
+    name = " ".join(name.split())
     return name[1:-1].replace('""', '"') if len(name) > 1 and name[0] == name[-1] == '"' else name
 
 

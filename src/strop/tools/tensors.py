@@ -76,6 +76,7 @@ def random_feeds(
                 f"input {describe(spec)} has free axes: give it a file, or a shape such as "
                 f"--shape {spec.name}={','.join(str(e) if isinstance(e, int) else '32' for e in shape)}"
             )
+        values: np.ndarray
         if spec.dtype.kind not in "iub":
             values = rng.uniform(-1, 1, shape)
         elif spec.dtype.kind != "b" and (spec.quantization is not None or spec.dtype.itemsize == 1):
