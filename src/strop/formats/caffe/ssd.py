@@ -108,7 +108,7 @@ def _suppress(g: Builder, settings: Any, boxes: Value, scores: Value) -> tuple[V
 
 
 def _detection_output(g: Builder, layer: Record, offsets: Value, confidences: Value, priors: Value) -> Value:
-    """[1, 1, detections, 7], each (image, class, score, left, top, right, bottom), by image, class and falling score."""
+    """[1, 1, detections, 7], each (image, class, score, left, top, right, bottom), by image and falling score."""
     settings, batch = layer.parameters("detection_output"), offsets.shape[0]
     count, classes = priors.shape[-1] // 4, settings.num_classes
     scores = g.move_axis(g.reshape(confidences, (batch, count, classes)), 2, 1)
@@ -124,11 +124,9 @@ def _detection_output(g: Builder, layer: Record, offsets: Value, confidences: Va
     images = g.broadcast(g.reshape(g.cast(g.iota(batch), np.float32), (batch, 1, 1, 1)), column)
     names = g.broadcast(g.reshape(g.cast(labels, np.float32), (1, -1, 1, 1)), column)
     rows = g.concat([images, names, g.reshape(scores, column), g.reshape(boxes, (*column[:3], 4))], 3)
-    rows, scores = g.reshape(rows, (batch, -1, 7)), g.reshape(scores, (batch, -1))
-    if (keep := _capped(settings.keep_top_k, scores.shape[1])) != scores.shape[1]:
-        _, best = g.apply_all(TopK(1, keep), [scores])
-        in_order, _ = g.apply_all(TopK(1, keep, largest=False), [best])
-        rows, scores = _pick(g, rows, in_order), _pick(g, scores, in_order)
+    scores = g.reshape(scores, (batch, -1))
+    scores, best = g.apply_all(TopK(1, _capped(settings.keep_top_k, scores.shape[1])), [scores])
+    rows = _pick(g, g.reshape(rows, (batch, -1, 7)), best)
     used = nonzero(g, g.elementwise("greater", g.reshape(scores, (-1,)), -np.inf))
     return g.unsqueeze(g.gather(g.reshape(rows, (-1, 7)), g.squeeze(used, 1)), (0, 1))
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from strop.formats.base import Layer, Reader, contents, listed, refuse_unknown
+from strop.formats.base import Layer, Reader, contents, refuse_unknown
 from strop.formats.protobuf import parse
 from strop.formats.source import ReadOptions, Source
 from strop.formats.tensorflow.arithmetic import ARITHMETIC
