@@ -39,12 +39,14 @@ def literal(number: Any, dtype: DType) -> str:
 class Var:
     """A scalar (one lane) or a vector. Integer `//` and `%` truncate, and must not see a zero divisor."""
 
-    __slots__ = ("dtype", "k", "lanes", "ref", "type")
+    __slots__ = ("dtype", "k", "lanes", "ref", "shifted", "type")
     __array_ufunc__ = None  # So that a NumPy scalar on the left defers to this class.
 
     def __init__(self, k: Emitter, ref: str, dtype: DType, lanes: int = 1) -> None:
         self.k, self.ref, self.dtype, self.lanes = k, ref, dtype, lanes
         self.type = type_text(dtype, lanes)
+        # For an index that is another plus a constant, those two: the constant then folds into addresses.
+        self.shifted: tuple[Var, int] | None = None
 
     def __str__(self) -> str:
         return f"{self.type} {self.ref}"
@@ -73,9 +75,23 @@ class Var:
         return not self.is_float and not isinstance(other, Var) and other == number
 
     def __add__(self, other: Var | float) -> Var:
-        return self if self._is(other, 0) else self._binary(other, "add", "fadd")
+        if self._is(other, 0):
+            return self
+        if self.dtype != INDEX or self.lanes > 1 or (isinstance(other, Var) and other.lanes > 1):
+            return self._binary(other, "add", "fadd")
+        base, shift = self.shifted or (self, 0)
+        if isinstance(other, Var):
+            other, more = other.shifted or (other, 0)
+            return base._binary(other, "add") + (shift + more)
+        if (shift := shift + int(other)) == 0:
+            return base
+        total = base._binary(shift, "add")
+        total.shifted = base, shift
+        return total
 
     def __mul__(self, other: Var | float) -> Var:
+        if self.shifted and isinstance(other, int):
+            return self.shifted[0] * other + self.shifted[1] * other
         return self if self._is(other, 1) else self._binary(other, "mul", "fmul")
 
     __radd__ = __add__
@@ -234,6 +250,8 @@ class Pointer:
     def __add__(self, elements: Index) -> Pointer:
         if not isinstance(elements, Var):
             return Pointer(self.k, self.base, self.dtype, self.offset + int(elements) * self.dtype.itemsize)
+        if elements.shifted:
+            return self + elements.shifted[0] + elements.shifted[1]
         text = f"getelementptr i{8 * self.dtype.itemsize}, ptr {self.base}, {elements.to(INDEX)}"
         return Pointer(self.k, self.k.pure(text, INDEX).ref, self.dtype, self.offset)
 
@@ -264,11 +282,15 @@ class Pointer:
             name = f"llvm.masked.load.{zeros.suffix}.p0"
             return self.k.call(name, zeros, self, self.k.first_lanes(count, lanes), zeros, pure=False)
         read = count if isinstance(count, int) else lanes
+        if not read:
+            return self.k.full(0, self.dtype, lanes)
         return self.k.define(f"load {type_text(self.dtype, read)}, {self}, align 1", self.dtype, read).part(0, lanes)
 
     def store(self, value: Var, count: Index | None = None) -> None:
         """Write the first `count` lanes, or all."""
         assert value.dtype == self.dtype, (value.dtype, self.dtype)
+        if isinstance(count, int) and not count:
+            return
         value = value.to(np.uint8) if value.dtype.kind == "b" else value
         if isinstance(count, Var) and value.lanes > 1:
             mask = self.k.first_lanes(count, value.lanes)

@@ -8,10 +8,11 @@ import numpy as np
 from strop.backends.cpu.emit import Index, Pointer, Var
 from strop.backends.cpu.kernels.codes import (
     Storage,
-    load_working,
+    load_picked,
     narrow_half,
     pack_codes,
     round_steps,
+    to_working,
     widen_half,
     zero_point,
 )
@@ -24,12 +25,16 @@ from strop.plan.fusion import Group
 
 # These turn finite steps into finite steps, and into small ones unless their scales are absurd.
 _TAME_FUNCTIONS = ("identity", "add", "sub", "mul", "minimum", "maximum")
+_CHEAP_FUNCTIONS = (*_TAME_FUNCTIONS, "clip", "abs", "neg", "square", "where", "prelu", "leaky_relu", "hard_swish")
 _BYTES = np.dtype(np.uint8)
 
 
 @dataclass(frozen=True)
 class Place:
-    """Where a vector belongs in the output, seen as a matrix. Only its first `count` lanes are real."""
+    """Where a vector belongs in the output, seen as a matrix. Only its first `count` lanes are real.
+
+    With a constant `column` and `count`, it may run on into later rows, unless a side input wraps round there.
+    """
 
     row: Index
     column: Index
@@ -80,6 +85,18 @@ def columns_axis(group: Group) -> int:
     ):
         axis -= 1
     return axis
+
+
+def broadcast_strides(value: Value, shape: Sequence[Dim]) -> tuple[Dim, ...]:
+    """How far apart a tensor's elements lie along each axis of a shape that it is broadcast to."""
+    own = (1,) * (len(shape) - value.rank) + value.shape
+    return tuple(0 if size == 1 else product(own[axis + 1 :]) for axis, size in enumerate(own))
+
+
+def tail_cycles(group: Group) -> int:
+    """A rough cost of the tail for one vector."""
+    costly = [isinstance(node.op, Elementwise) and node.op.function not in _CHEAP_FUNCTIONS for node in group.tail]
+    return len(costly) + 8 * sum(costly)
 
 
 def _broadcast_runs(value: Value, shape: Sequence[Dim], start: int, stop: int) -> list[tuple[Dim, bool]]:
@@ -137,6 +154,13 @@ class Epilogue:
         """
         lanes = lanes or results[0].lanes
         dtype = self.storage.dtype
+        if (
+            not self.group.tail
+            and order is None
+            and Storage(results[0].dtype) == Storage(self.group.output.dtype) == self.storage
+        ):
+            self._put(results, places, lanes)
+            return
         packs = _is_packed(self.group.output.encoding, dtype)
         if order is not None and (self.group.side_inputs or not packs or len(order) > 4 // dtype.itemsize * lanes):
             results, order = _in_order(self.k, results, order), None
@@ -196,23 +220,31 @@ class Epilogue:
 
     def _load(self, value: Value, places: Sequence[Place], lanes: int) -> list[Var] | _Steps:
         value = self._decoded.get(value, value)
-        sources = [(*self.address(value, place), place.count) for place in places]
-        working = [
-            load_working(self.k, source, value.encoding, lanes, count)
-            if varies
-            else load_working(self.k, source, value.encoding, 1).splat(lanes)
-            for source, varies, count in sources
-        ]
+        codes = [self._load_codes(value, place, lanes) for place in places]
+        working = [to_working(self.k, part, value.encoding).splat(lanes) for part in codes]
         if value.quantization is None:
             return working
-        codes = [source.load(lanes, n) if varies else source.load().splat(lanes) for source, varies, n in sources]
+        codes = [part.splat(lanes) for part in codes]
         return _Steps(working, value.encoding, value.encoding.code_range, is_tame=True, is_whole=True, codes=codes)
+
+    def _load_codes(self, value: Value, place: Place, lanes: int) -> Var:
+        """A side input's elements for a place; a scalar if they are all one."""
+        columns, column, count = product(self.shape[self.axis :]), place.column, place.count
+        if isinstance(columns, int) and isinstance(column, int) and isinstance(count, int) and column + count > columns:
+            source, varies = self.address(value, replace(place, column=0))
+            moves = any(moves for _, moves in _broadcast_runs(value, self.shape, 0, self.axis)[-1:])
+            down = moves * (columns if varies else 1)
+            offsets = [at // columns * down + at % columns * varies for at in range(column, column + count)]
+            return load_picked(source, offsets, lanes)
+        source, varies = self.address(value, place)
+        return source.load(lanes, count) if varies else source.load()
 
     def _apply(self, node: Node, known: dict[Value, list[Var] | _Steps]) -> list[Var] | _Steps:
         output = node.output.encoding
         if node in self._node_tables:
             source, table = self._node_tables[node]
-            assert isinstance(pending := known[source], _Steps)
+            pending = known[source]
+            assert isinstance(pending, _Steps)
             return _through_table(pending, table, output)
         if isinstance(node.op, Reinterpret):
             return self._from_codes(self._plain_codes(known[node.inputs[0]]), output)
@@ -299,6 +331,10 @@ class Epilogue:
                 x.to(dtype) - self.storage.offset if self.storage.offset else x.to(dtype)
                 for x in self._plain_codes(tensor)
             ]
+        self._put(stored, places, lanes)
+
+    def _put(self, stored: Sequence[Var], places: Sequence[Place], lanes: int) -> None:
+        k = self.k
         pieces = [(vector, at) for vector in stored for at in range(0, vector.lanes, lanes)]
         # Neighbours in memory that lie in one register are stored together.
         runs: list[tuple[Pointer, Var, int, Index]] = []

@@ -38,7 +38,7 @@ class Kernel(Emitter):
         self.items, self.cycles = items, cycles
         self.multiply_adds: Dim = 0
         self.is_integer = False
-        self.math = VectorMath(self)
+        self.math = VectorMath(self, rounds=self.target.rounds_floats, keeps_nan=self.target.extremes_keep_nan)
         self.begin, self.end = Var(self, "%begin", INDEX), Var(self, "%end", INDEX)
         self.operands: list[Value | Expr] = []
         self.written: list[Value] = []

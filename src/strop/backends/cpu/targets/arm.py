@@ -49,6 +49,7 @@ NEON = Target(
     integer_dots=(Dot.of(np.int16, np.int16, np.int32, 1),),
     instructions=NeonInstructions(),
     multiplies_by_lane=True,
+    extremes_keep_nan=True,
 )
 NEON_DOT = replace(
     NEON,

@@ -17,6 +17,7 @@ GENERIC = Target(
     integer_dots=(Dot.of(np.int16, np.int16, np.int32, 2, spare_registers=1),),
     instructions=Instructions(),
     converts_float16=False,
+    rounds_floats=False,
 )
 
 _BEST_FIRST = (x86.AVX512_VNNI, x86.AVX512, x86.AVX2_VNNI, x86.AVX2, arm.NEON_I8MM, arm.NEON_DOT, arm.NEON, GENERIC)

@@ -91,6 +91,9 @@ class Target:
     multiplies_by_lane: bool = False
     """Whether one operand of a multiply-add can be a lane of a register, so that no broadcast is needed."""
     converts_float16: bool = True
+    rounds_floats: bool = True
+    extremes_keep_nan: bool = False
+    """Whether a float minimum or maximum that gives NaN for either operand is one instruction."""
     masks_bytes: bool = False
     """Whether masked loads and stores are single instructions for every dtype."""
     l1_bytes: int = 32 << 10
@@ -101,4 +104,5 @@ class Target:
 
     def emulated(self) -> Target:
         """This target's tiles and lane orders in portable instructions, for tests on a machine that lacks it."""
-        return replace(self, architecture="", cpu="", features=(), instructions=Instructions(), converts_float16=False)
+        portable = replace(self, architecture="", cpu="", features=(), instructions=Instructions())
+        return replace(portable, converts_float16=False, rounds_floats=False, extremes_keep_nan=False)
