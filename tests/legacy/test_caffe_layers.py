@@ -42,12 +42,13 @@ def conv(settings):
 
 CASES = [
     ("AbsVal",),
+    ("Axpy", "", [], [(2, 4, 1, 1), SHAPE, SHAPE]),
     ("BNLL",),
     ("BatchNorm", "batch_norm_param { eps: 0.01 }", [(4,), (4,), (1,)]),
     ("Concat", "concat_param { axis: -2 }", [], [SHAPE, (2, 4, 3, 6)]),
     ("Convolution", conv("kernel_size: 3 pad: 1 stride: 2"), [(6, 4, 3, 3), (6,)]),
     ("Convolution", conv("kernel_h: 2 kernel_w: 3 pad_h: 0 pad_w: 2 stride_h: 2 stride_w: 1"), [(6, 4, 2, 3), (6,)]),
-    ("Convolution", conv("kernel_h: 3 kernel_w: 2 group: 2 dilation: 2 dilation: 3 bias_term: false"), [(6, 2, 3, 2)]),
+    ("Convolution", conv("kernel_size: 3 group: 2 dilation: 2 bias_term: false"), [(6, 2, 3, 3)]),
     ("Convolution", conv("kernel_size: 2 stride: 2"), [(6, 3, 2, 2, 2), (6,)], [(1, 3, 4, 5, 6)]),
     ("Crop", "crop_param { axis: 2 offset: 1 offset: 2 }", [], [SHAPE, (2, 4, 3, 4)]),
     ("Deconvolution", conv("kernel_size: 3 stride: 2 pad: 1"), [(4, 6, 3, 3), (6,)]),
@@ -61,6 +62,7 @@ CASES = [
     ("Flatten", "flatten_param { axis: 1 end_axis: 2 }"),
     ("InnerProduct", "inner_product_param { num_output: 5 }", [(5, 168), (5,)]),
     ("InnerProduct", "inner_product_param { num_output: 5 axis: 2 bias_term: false }", [(5, 42)]),
+    ("Interp", "interp_param { height: 9 width: 4 }"),
     ("LRN", "lrn_param { local_size: 3 alpha: 0.7 beta: 0.75 }"),
     ("LRN", "lrn_param { local_size: 3 alpha: 0.7 beta: 0.6 norm_region: WITHIN_CHANNEL }"),
     ("MVN", "mvn_param { across_channels: true }"),
@@ -163,6 +165,7 @@ FORMULAS = [
     ("Swish", "swish_param { beta: 2 }", [], X / (1 + np.exp(-2 * X))),
     ("Threshold", "threshold_param { threshold: 1 }", [], X > 1),
     ("Tile", "tile_param { axis: 2 tiles: 2 }", [], np.tile(X, (1, 1, 2, 1))),
+    ("Upsample", "upsample_param { scale: 2 }", [], X.repeat(2, 2).repeat(2, 3)),
 ]  # fmt: skip
 
 

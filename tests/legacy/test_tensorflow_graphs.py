@@ -22,8 +22,10 @@ def chain(*ops):
 
 def test_nodes_may_come_in_any_order_and_graphs_of_any_depth_pickle():
     model = chain(*["Neg"] * 3001)
+    model.add("Identity", "leftover", [1.0])
     model.graph.node.reverse()
     graph = pickle.loads(pickle.dumps(strop.read(model.binary())))
+    assert list(graph.outputs) == ["n3000"]
     assert run(graph.pruned(), x=X)["n3000"].tolist() == [[-1, 2]]
     assert graph.specialize({"x": (5, 2)}, {}).outputs["n3000"].shape == (5, 2)
 
@@ -45,7 +47,7 @@ def test_a_cut_takes_its_type_from_the_layers_before_it():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"outputs": ["n00"]}, "no tensor 'n00'; similar are 'n0'"),
+        ({"outputs": ["n00"]}, "no tensor 'n00'; similar are .*'n0'"),
         ({"shapes": {"n0": (1, 2)}}, "inputs are 'x'"),
         ({"shapes": {"x": (1.5, 2)}}, "sequence of sizes"),
         ({"shapes": [(1, 2)]}, "is a dict"),

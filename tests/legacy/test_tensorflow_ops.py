@@ -135,7 +135,8 @@ STANDARD = (X - X.mean((0, 1, 2))) / np.sqrt(X.var((0, 1, 2)) + 1e-4)
 FORMULAS = [
     ("FusedBatchNormV3", [*NORM[:3], weights(0), weights(0)], {}, X, STANDARD * NORM[1] + NORM[2]),
     ("BatchNormWithGlobalNormalization", ["x", NORM[3], NORM[4], NORM[2], NORM[1]],
-     {"variance_epsilon": 0.5, "scale_after_normalization": False}, X, (X - NORM[3]) / np.sqrt(NORM[4] + 0.5) + NORM[2]),
+     {"variance_epsilon": 0.5, "scale_after_normalization": False}, X,
+     (X - NORM[3]) / np.sqrt(NORM[4] + 0.5) + NORM[2]),
     ("Dequantize", ["x", -1.005, 1.545], {}, CODES, [-1.005, -0.005, 1.545]),
     ("Dequantize", ["x", -1.004, 1.546], {"mode": "MIN_FIRST"}, CODES, [-1, 0, 1.55]),
     ("Dequantize", ["x", 0.0, 2.55], {"mode": "SCALED"}, CODES, [0, 1, 2.55]),

@@ -68,7 +68,7 @@ def detect(data: bytes, name: str = "the model") -> Format:
     else:
         found = "armnn" if _is_armnn(data) else _protobuf_format(data, name)
     if found is None:
-        raise ModelError(f"{name} is not a {', '.join(TITLES.values())} model: it starts with {data[:24]!r}")
+        raise ModelError(f"{name} is in none of the formats {', '.join(TITLES.values())}: it starts with {data[:24]!r}")
     return found
 
 
@@ -87,9 +87,10 @@ def _is_armnn(data: bytes) -> bool:
     try:
         (root,) = struct.unpack_from("<I", data)
         vtable = root - struct.unpack_from("<i", data, root)[0]
-        if vtable + 4 > len(data):  # Tables share their vtables, so the root's may lie far ahead.
-            return root <= 32
-        return vtable >= 4 and struct.unpack_from("<H", data, vtable)[0] in (6, 8, 10, 12)
+        if not 4 <= root < 256 or vtable < 4:
+            return False
+        # Tables share their vtables, so the root's may lie far ahead, even past the end of a cut-off file.
+        return vtable + 4 > len(data) or struct.unpack_from("<H", data, vtable)[0] in (6, 8, 10, 12)
     except struct.error:
         return False
 

@@ -79,6 +79,14 @@ class Source:
         return path.parent.resolve(), path.resolve().parent
 
 
+def caffe_neighbours(path: Path | None) -> list[str]:
+    """The names beside a Caffe model among which its other file is sought. If they change, so may the model."""
+    endings = (".caffemodel", ".prototxt", ".prototxt.txt")
+    if path is None or not os.access(path.parent, os.R_OK):
+        return []
+    return sorted(name for name in os.listdir(path.parent) if name.endswith(endings))
+
+
 def is_hub_address(source: str) -> bool:
     return source.startswith(HUB_PREFIX)
 

@@ -6,7 +6,7 @@ from typing import Any, Self, TypeVar, overload
 
 import numpy as np
 
-from strop.graph import Array, Bindings, Node, Op, RunError, TensorType, UnsupportedError, Value
+from strop.graph import Array, Bindings, InputError, Node, Op, RunError, TensorType, UnsupportedError, Value
 from strop.graph.dims import evaluate, substitute
 from strop.ops.builder import Builder
 
@@ -96,7 +96,10 @@ def custom(
     attributes = dict(attributes or {})
     types = [TensorType(value.shape, value.encoding.decoded) for value in inputs]
     if kind in _registered and (infer := _registered[kind].infer):
-        inferred = infer(*types, **attributes)
+        try:
+            inferred = infer(*types, **attributes)
+        except TypeError as error:  # Otherwise a reader would report this as damage to its file.
+            raise InputError(f"the `infer` registered for {kind} failed: {error}") from error
         outputs = [inferred] if isinstance(inferred, TensorType) else list(inferred)
         for index, (tensor, stated) in enumerate(zip(outputs, declared, strict=False)):
             if stated and stated.encoding.decoded == tensor.dtype:

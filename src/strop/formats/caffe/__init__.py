@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from strop.formats.base import Layer, Reader
+from strop.formats.caffe.forks import FORK_CONVERTERS
 from strop.formats.caffe.layers import CONVERTERS
 from strop.formats.caffe.net import NetFile, Record, blob_shape, is_deployed, open_model
 from strop.formats.caffe.ssd import SSD_CONVERTERS
@@ -12,7 +13,7 @@ from strop.graph import FLOAT32, Encoding, Graph, ModelError, Value
 from strop.ops import Builder
 from strop.ops.custom import custom, is_registered
 
-_CONVERTERS = CONVERTERS | SSD_CONVERTERS
+_CONVERTERS = CONVERTERS | FORK_CONVERTERS | SSD_CONVERTERS
 _TRAINING_ONLY = ("Accuracy", "DetectionEvaluate", "HDF5Output")
 
 

@@ -321,15 +321,6 @@ def _tile(g: Builder, layer: Record, x: Value) -> Value:
     return rearrange.tile(g, x, [settings.tiles if at == axis else 1 for at in range(x.rank)])
 
 
-def _shuffle_channels(g: Builder, layer: Record, x: Value) -> Value:
-    settings = layer.parameters("shuffle_channel")
-    if not settings.HasField("group"):
-        raise ModelError("its `group` is missing; it can be read only from a .prototxt")
-    pixels = g.move_axis(x, 1, -1)
-    grouped = g.reshape(pixels, [*pixels.shape[:-1], settings.group, -1])
-    return g.move_axis(g.reshape(g.move_axis(grouped, -1, -2), pixels.shape), -1, 1)
-
-
 def _function(name: str) -> Converter:
     return lambda g, layer, x: g.elementwise(name, x)
 
@@ -337,7 +328,6 @@ def _function(name: str) -> Converter:
 CONVERTERS: dict[str, Converter] = {
     "AbsVal": _function("abs"),
     "ArgMax": _arg_max,
-    "Axpy": lambda g, layer, factor, x, y: g.add(g.mul(x, g.unsqueeze(factor, range(factor.rank, x.rank))), y),
     "BNLL": _function("softplus"),
     "BatchNorm": _batch_norm,
     "Bias": _add_bias,
@@ -362,12 +352,10 @@ CONVERTERS: dict[str, Converter] = {
     "Pooling": _pooling,
     "Power": _power,
     "ReLU": _relu,
-    "ReLU6": lambda g, layer, x: g.clip(x, 0, 6),
     "Reduction": _reduction,
     "Reshape": _reshape,
     "SPP": _pyramid_pooling,
     "Scale": _scale,
-    "ShuffleChannel": _shuffle_channels,
     "Sigmoid": _function("sigmoid"),
     "Slice": _slice,
     "Softmax": lambda g, layer, x: g.softmax(x, layer.parameters("softmax").axis),

@@ -12,7 +12,7 @@ from strop.formats.base import listed
 from strop.formats.caffe.schema import OLD_TYPES, Net
 from strop.formats.detect import check_not_mistaken, is_text
 from strop.formats.protobuf import label, outline, parse
-from strop.formats.source import MissingFile, Source, read_file
+from strop.formats.source import MissingFile, Source, caffe_neighbours, read_file
 from strop.graph import Array, Dim, ModelError, UnsupportedError
 from strop.graph.dims import product, static
 
@@ -160,10 +160,10 @@ def _partner(source: Source, other: str, *, by_name_only: bool = False) -> Path 
     names.insert(0, source.path.with_suffix(other).name)
     if source.address:
         return _first_on_hub(source, [names[0], "deploy.prototxt"] if other == ".prototxt" else names[:2])
-    folder = source.path.parent
-    found = [name for name in [*names, f"{names[0]}.txt"] if (folder / name).is_file()]
-    if not found and not by_name_only and len(list(folder.glob("*.caffemodel"))) == 1:
-        others = [path.name for path in (*folder.glob(f"*{other}"), *folder.glob(f"*{other}.txt"))]
+    present = caffe_neighbours(source.path)
+    found = [name for name in [*names, f"{names[0]}.txt"] if name in present]
+    if not found and not by_name_only and sum(name.endswith(".caffemodel") for name in present) == 1:
+        others = [name for name in present if name.removesuffix(".txt").endswith(other)]
         others = [name for name in others if "deploy" in name] or [name for name in others if "solver" not in name]
         found = others if len(others) == 1 else []
     return source.beside(found[0]) if found else None

@@ -79,7 +79,7 @@ _MESSAGES = {
         ELU elu_param 140, Bias bias_param 141, Scale scale_param 142, Input input_param 143, Crop crop_param 144,
         Swish swish_param 147, Clip clip_param 148, Permute permute_param 202, PriorBox prior_box_param 203,
         DetectionOutput detection_output_param 204, Normalize norm_param 206,
-        ShuffleChannel shuffle_channel_param 9000""",
+        ShuffleChannel shuffle_channel_param 9000, Interp interp_param 9001, Upsample upsample_param 9002""",
     "OldLayer": """Unused layer 1, string[] bottom 2, string[] top 3, string name 4, OldType type 5, Blob[] blobs 6,
         Concat concat_param 9, Convolution convolution_param 10, Dropout dropout_param 12,
         InnerProduct inner_product_param 17, LRN lrn_param 18, Pooling pooling_param 19, Power power_param 21,
@@ -110,6 +110,8 @@ _MESSAGES = {
     "InnerProduct": """uint32 num_output 1, bool bias_term 2 = true, Unused weight_filler 3, Unused bias_filler 4,
         int32 axis 5 = 1, bool transpose 6""",
     "Input": "Shape[] shape 1",
+    "Interp": """int32 height 1, int32 width 2, int32 zoom_factor 3, int32 shrink_factor 4, int32 pad_beg 5,
+        int32 pad_end 6""",
     "LRN": """uint32 local_size 1 = 5, float alpha 2 = 1, float beta 3 = 0.75, NormRegion norm_region 4,
         float k 5 = 1, Engine engine 6""",
     "MVN": "bool normalize_variance 1 = true, bool across_channels 2, float eps 3 = 1e-09",
@@ -138,6 +140,7 @@ _MESSAGES = {
     "Swish": "float beta 1 = 1",
     "Threshold": "float threshold 1",
     "Tile": "int32 axis 1 = 1, int32 tiles 2",
+    "Upsample": "int32 scale 1",
 }
 
 Net = message_class("Net", _MESSAGES, _ENUMS)

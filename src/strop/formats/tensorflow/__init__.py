@@ -1,7 +1,7 @@
 """The reader of frozen TensorFlow graphs. A tensor is named `node`, or `node:k` for a node's k-th output."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,19 +57,19 @@ def _output_count(node: Any) -> int:
     return len(_data_inputs(node)) if node.op in ("IdentityN", "ShapeN") else 2 if node.op in _PAIRED_OUTPUTS else 1
 
 
-def _in_branches(nodes: Sequence[Any]) -> set[str]:
-    """The nodes between a Switch and its Merge, which run only if their branch is taken."""
+def _downstream(nodes: Sequence[Any], starts: Collection[str], stop: str = "") -> set[str]:
+    """The names of the nodes whose op is in `starts`, and of all that depend on them up to an op `stop`."""
     readers: defaultdict[str, list[Any]] = defaultdict(list)
     for node in nodes:
         for name in node.input:
             readers[Tensor.parse(name).node].append(node)
-    inside: set[str] = set()
-    pending = [node for node in nodes if node.op == "Switch"]
+    reached: set[str] = set()
+    pending = [node for node in nodes if node.op in starts]
     while pending:
-        if (node := pending.pop()).name not in inside and node.op != "Merge":
-            inside.add(node.name)
+        if (node := pending.pop()).name not in reached and node.op != stop:
+            reached.add(node.name)
             pending += readers[node.name]
-    return inside
+    return reached
 
 
 class Wiring:
@@ -80,7 +80,8 @@ class Wiring:
         if any(isinstance(text, bytes) for node in nodes for text in (node.name, node.op, *node.input)):
             raise ModelError("the graph is damaged: its names are not UTF-8")
         self.version = graph.versions.producer
-        self.in_branches = _in_branches(nodes)
+        self.in_branches = _downstream(nodes, ["Switch"], stop="Merge")
+        self.fed = _downstream(nodes, (*_PLACEHOLDERS, "PlaceholderWithDefault"))
         mentioned = [Tensor.parse(name) for node in nodes for name in node.input]
         self.consumed = set(mentioned)
         used: defaultdict[str, set[int]] = defaultdict(set)
@@ -105,13 +106,14 @@ class Wiring:
         return Layer(node.name, node.op, inputs, [Tensor(node.name, output) for output in range(count)], node)
 
     def outputs(self) -> dict[str, Tensor]:
-        """The results of the nodes that nothing reads."""
+        """The results of the nodes that nothing reads, other than leftovers that depend on no input."""
         ends = (
             layer
             for layer in self.layers
             if self.consumed.isdisjoint(layer.outputs)
             and layer.kind not in _NOT_OUTPUTS
             and layer.name not in self.in_branches
+            and (layer.name in self.fed or not self.fed)
         )
         return {str(tensor): tensor for layer in ends for tensor in layer.outputs}
 
