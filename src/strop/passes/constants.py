@@ -4,7 +4,7 @@ from strop.graph import Node, Op, Value
 from strop.ops.assembler import known
 from strop.ops.elementwise import Elementwise
 from strop.passes.driver import Rewriter
-from strop.passes.patterns import Match, rule
+from strop.passes.patterns import Match, is_conversion, rule
 
 
 @rule(Match(Op))
@@ -19,6 +19,6 @@ def fold_constants(g: Rewriter, node: Node) -> list[Value] | None:
 @rule(Match(Elementwise, "x"))
 def fold_dequantized_constant(g: Rewriter, node: Node, x: Value) -> Value | None:
     """Quantized weights that no integer layer took become floats."""
-    if x.constant is None or node.op != Elementwise("identity") or node.output.quantization:
+    if x.constant is None or not is_conversion(node) or node.output.quantization:
         return None
     return g.constant(node.output.encoding.encode(x.encoding.decode(x.constant)))

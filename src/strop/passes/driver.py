@@ -1,7 +1,7 @@
 """The rewrite driver. It owns use counts, names and rewiring, and removes dead and repeated nodes."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 
 from strop.graph import Graph, Node, StropError, Value
 from strop.ops.builder import Builder
@@ -46,7 +46,7 @@ class Rewriter(Builder):
         """The node's operator on other inputs, stored like its own result."""
         return self.apply(node.op, *inputs, out=None if node.op.moves_data else node.output.encoding)
 
-    def run(self, rules: Sequence[Rule]) -> None:
+    def run(self, *rules: Rule) -> None:
         """Apply rules until none fits. Earlier ones are tried first."""
         index = _Index(rules)
         for _ in range(_MOST_SWEEPS):
@@ -87,23 +87,24 @@ class Rewriter(Builder):
                 self.nodes = []
         return None
 
-    def _replace(self, node: Node, found: Replacement) -> None:
-        assert found is not None
-        if not isinstance(found, Mapping):
-            found = dict(zip(node.outputs, [found] if isinstance(found, Value) else found, strict=True))
+    def _replace(self, node: Node, found: Value | Sequence[Value]) -> None:
         # A one-element operand that the rule dropped may have added leading axes.
-        pairs = [(old, new if new.rank == old.rank else self.reshape(new, old.shape)) for old, new in found.items()]
+        pairs = [
+            (old, new if new.rank == old.rank else self.reshape(new, old.shape))
+            for old, new in zip(node.outputs, [found] if isinstance(found, Value) else found, strict=True)
+        ]
         for added in self.nodes:
             self._link(added)
         for old, new in pairs:
             assert new.encoding == old.encoding, f"{node!r} gives {old.type}, but its replacement {new.type}"
             self._rewire(old, new)
-        removed = self._release([old.producer for old, _ in pairs])
+        removed = self._release([node])
         # Readers wrap a layer in moves of its name, which must not spread that name to its neighbours.
         credited = [gone for gone in removed[::-1] if not isinstance(gone.op, Transpose | Reshape | Reinterpret)]
         layers = tuple(dict.fromkeys(name for gone in (*credited, node) for name in gone.layers))
         for added in self.nodes:
-            added.layers = layers
+            if added.layers == node.layers:
+                added.layers = layers
         self._release(list(self.nodes))
 
     def _link(self, node: Node) -> None:

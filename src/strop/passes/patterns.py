@@ -7,7 +7,7 @@ number matches a constant that holds just that number.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -15,11 +15,12 @@ import numpy as np
 
 from strop.graph import Node, Op, Value
 from strop.ops.elementwise import Elementwise
+from strop.ops.movement import Reshape
 
 Captures: TypeAlias = dict[str, Any]
 IsSole: TypeAlias = Callable[[Value], bool]
 Kind: TypeAlias = type[Op] | str
-Replacement: TypeAlias = Value | Sequence[Value] | Mapping[Value, Value] | None
+Replacement: TypeAlias = Value | Sequence[Value] | None
 
 _COMMUTATIVE = frozenset({"add", "mul", "minimum", "maximum", "squared_difference"})
 
@@ -38,6 +39,17 @@ def scalar(value: Value) -> float | None:
 def made_by(value: Value, kind: type[Op] | tuple[type[Op], ...]) -> Any:
     """The node that computes this value, if its operator is of this kind."""
     return value.producer if value.producer is not None and isinstance(value.producer.op, kind) else None
+
+
+def unshaped(value: Value) -> Value:
+    """What this value is a reshape of, or else itself."""
+    reshape = made_by(value, Reshape)
+    return reshape.inputs[0] if reshape else value
+
+
+def is_conversion(node: Node | None) -> bool:
+    """Whether the node only changes how numbers are stored."""
+    return node is not None and isinstance(node.op, Elementwise) and node.op.function == "identity"
 
 
 def kind_of(node: Node) -> Kind:
@@ -132,10 +144,7 @@ def _match(pattern: Pattern, value: Value, found: Captures, is_sole: IsSole) -> 
 
 @dataclass(frozen=True)
 class Rule:
-    """`replace(g, node, **captures)` builds what stands for the node's outputs, or gives None to decline.
-
-    To replace later nodes as well, it gives a mapping from old values to new.
-    """
+    """`replace(g, node, **captures)` builds what stands for the node's outputs, or gives None to decline."""
 
     patterns: tuple[Match, ...]
     replace: Callable[..., Replacement]

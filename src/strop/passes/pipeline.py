@@ -1,12 +1,41 @@
 """The order in which rewrites run."""
 
+from collections.abc import Sequence
+
 from strop.graph import Graph
-from strop.passes import constants
+from strop.passes import activations, affine, attention, constants, control, layout, moves, quantized, rows, windows
 from strop.passes.driver import Rewriter
+from strop.passes.patterns import Rule
+from strop.passes.precision import cast_as_conversion, narrowing, widen
+
+_MOST_LAYOUT_ROUNDS = 8
+
+_CLEANING = (constants.fold_constants, *moves.MERGING)
+_RECOGNISING = (*activations.RULES, *rows.RULES)
 
 
 def optimize(graph: Graph, precision: str = "float32") -> Graph:
     """A graph with the same inputs, outputs and results, and less work in it. The argument is not edited."""
-    graph = graph.pruned().copy()
-    Rewriter(graph).run([constants.fold_constants, constants.fold_dequantized_constant])
+    return _optimized(graph.pruned().copy(), narrowing(precision))
+
+
+def _optimized(graph: Graph, last_rules: Sequence[Rule]) -> Graph:
+    g = Rewriter(graph)
+    # Patterns that span transposes or reshapes are looked for while these still stand where the file has them.
+    g.run(*_CLEANING, *control.RULES, cast_as_conversion, widen, *quantized.RULES, windows.dilate_conv)
+    g.run(constants.fold_dequantized_constant, *_CLEANING, *_RECOGNISING, attention.recognise_attention)
+    _settle_layout(g)
+    folding = (*affine.RULES, *windows.RULES, moves.reshape_after_pointwise, moves.transpose_weights_instead)
+    g.run(*_CLEANING, *moves.REORDERING, *_RECOGNISING, *folding)
+    g.run(*_CLEANING, attention.drop_mask_broadcast, attention.merge_projections, *last_rules)
+    for node in graph.nodes:
+        node.op = node.op.with_subgraphs([_optimized(subgraph, last_rules) for subgraph in node.op.subgraphs])
     return graph.pruned()
+
+
+def _settle_layout(g: Rewriter) -> None:
+    g.run(*_CLEANING, *moves.REORDERING)
+    for _ in range(_MOST_LAYOUT_ROUNDS):
+        if not (orders := layout.plan_orders(g)):
+            break
+        g.run(layout.follow(orders), *_CLEANING, *moves.REORDERING)

@@ -1,0 +1,76 @@
+"""Normalizations and softmax, recognised in their reductions and elementwise steps."""
+
+from dataclasses import replace
+from typing import Any
+
+from strop.graph import Node, Value
+from strop.ops.reduction import Normalize, Reduce, Softmax
+from strop.passes.driver import Rewriter
+from strop.passes.patterns import Constant, Either, Match, Pattern, rule
+
+
+def _with_epsilon(squares: Pattern) -> Match:
+    return Match("add", Match(Reduce, squares, name="variance"), Constant("epsilon", single=True))
+
+
+_MEAN = Match(Reduce, "x", name="mean", shared=True)
+_CENTRED = Match("sub", "x", _MEAN, shared=True)
+_MEAN_SQUARE = _with_epsilon(Match("square", "x"))
+_INVERSE_DEVIATION = Match(
+    "rsqrt",
+    _with_epsilon(Either(Match("squared_difference", "x", _MEAN), Match("square", _CENTRED))),
+    name="inverse",
+    shared=True,
+)
+_FACTOR = Either(_INVERSE_DEVIATION, Match("mul", _INVERSE_DEVIATION, "gain", shared=True))
+
+
+@rule(Match("div", "x", Match("sqrt", _MEAN_SQUARE)), Match("mul", "x", Match("rsqrt", _MEAN_SQUARE)))
+def rms_norm(g: Rewriter, node: Node, x: Value, variance: Any, epsilon: float) -> Value | None:
+    """x / sqrt(mean(x * x) + epsilon)"""
+    if variance.op.function != "mean":
+        return None
+    return g.normalize(x, variance.op.axes, epsilon=epsilon, centre=False)
+
+
+@rule(Match(Normalize, _CENTRED))
+def layer_norm(g: Rewriter, node: Any, x: Value, mean: Node) -> Value | None:
+    """Layer normalization is RMS normalization of x - mean(x)."""
+    if mean.op != Reduce("mean", node.op.axes):
+        return None
+    return g.apply(replace(node.op, centre=True), x, out=node.output.encoding)
+
+
+@rule(
+    Match("mul", _CENTRED, _FACTOR),
+    Match("add", Match("mul", "x", "factor"), Match("sub", "shift", Match("mul", _MEAN, _FACTOR, name="offset"))),
+)
+def layer_norm_by_moments(
+    g: Rewriter, node: Node, x: Value, mean: Any, variance: Node, epsilon: float, **parts: Any
+) -> Value | None:
+    """TensorFlow's form: x * f + (shift - mean * f), where f = gain * rsqrt(variance + epsilon)."""
+    if mean.op.function != "mean" or variance.op != mean.op:
+        return None
+    if "offset" in parts and set(parts["offset"].inputs) != {mean.output, parts["factor"]}:
+        return None
+    result = g.normalize(x, mean.op.axes, epsilon=epsilon)
+    result = g.mul(result, parts["gain"]) if "gain" in parts else result
+    return g.add(result, parts["shift"]) if "shift" in parts else result
+
+
+_EXPONENTIAL = Match("exp", "x", name="exponential", shared=True)
+
+
+@rule(Match("div", _EXPONENTIAL, Match(Reduce, _EXPONENTIAL, name="total")))
+def softmax(g: Rewriter, node: Node, x: Value, exponential: Node, total: Any) -> Value | None:
+    """exp(x) / sum(exp(x))"""
+    return g.softmax(x, total.op.axes[0]) if total.op.function == "sum" and len(total.op.axes) == 1 else None
+
+
+@rule(Match(Softmax, Match("sub", "x", Match(Reduce, "x", name="peak", shared=True))))
+def drop_softmax_shift(g: Rewriter, node: Any, x: Value, peak: Node) -> Value | None:
+    """A softmax subtracts the maximum itself."""
+    return g.repeat(node, x) if peak.op == Reduce("max", (node.op.axis,)) else None
+
+
+RULES = (rms_norm, layer_norm, layer_norm_by_moments, softmax, drop_softmax_shift)
