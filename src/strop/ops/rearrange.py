@@ -8,7 +8,7 @@ from itertools import chain
 
 from strop.graph import Dim, Encoding, ModelError, Value
 from strop.graph.conditions import at_least
-from strop.graph.dims import maximum, product
+from strop.graph.dims import maximum, minimum, product
 from strop.ops.builder import Builder, Operand, positive_axis
 
 
@@ -119,6 +119,15 @@ def dilate(g: Builder, x: Value, factors: Sequence[int], fill: Operand = 0) -> V
     return x
 
 
+def is_negative(size: Dim) -> Dim:
+    """1 or 0, as an expression where only a call can tell."""
+    return minimum(maximum(-size, 0), 1)
+
+
+def _from_start(index: Dim, size: Dim) -> Dim:
+    return index + size * is_negative(index)
+
+
 def strided_slice(
     g: Builder,
     x: Value,
@@ -152,10 +161,12 @@ def strided_slice(
             continue
         start = None if begin_mask >> entry & 1 else begin[entry]
         if shrink_axis_mask >> entry & 1:
-            index = 0 if start is None else start
-            x = g.narrow(x, axis, index + x.shape[axis] if index < 0 else index, 1)
+            x = g.narrow(x, axis, _from_start(start or 0, x.shape[axis]), 1)
         else:
-            cuts[axis] = (start, None if end_mask >> entry & 1 else end[entry], strides[entry])
+            stop = None if end_mask >> entry & 1 else end[entry]
+            if strides[entry] > 0:  # Spares `slice` from having to know their signs.
+                start, stop = (at and maximum(_from_start(at, x.shape[axis]), 0) for at in (start, stop))
+            cuts[axis] = (start, stop, strides[entry])
             kept.append(axis)
         axis += 1
     x = g.slice(x, cuts)

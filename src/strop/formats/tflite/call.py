@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from strop.formats.base import NeedsContents, contents
+from strop.formats.base import contents
 from strop.formats.tflite.file import Operator, Tensor
 from strop.formats.tflite.tensors import encoding_of
 from strop.graph import Dim, Encoding, Expr, ModelError, UnsupportedError, Value
 from strop.ops import Builder
-from strop.ops.assembler import known
+from strop.ops.movement import Concat, Reshape
 
 if TYPE_CHECKING:
     from strop.formats.tflite.scope import Scope
@@ -40,6 +40,14 @@ def converts(*kinds: str, table: dict[str, Converter] = BUILT_IN) -> Callable[[C
 def codes(g: Builder, x: Value) -> Value:
     """A tensor's stored numbers, without their quantization."""
     return g.reinterpret(x, Encoding(x.dtype))
+
+
+def _sizes(g: Builder, value: Value, signed: bool) -> tuple[Dim, ...]:
+    """Looks into the pieces of a vector, so that one size from data does not hide the others."""
+    source = value.producer
+    if source and (isinstance(source.op, Reshape) or source.op == Concat(0)):
+        return tuple(size for piece in source.inputs for size in _sizes(g, piece, signed))
+    return g.dims(value, signed=signed)
 
 
 class Call:
@@ -79,11 +87,8 @@ class Call:
         return encoding_of(self.declared())
 
     def dims(self, index: int, *, signed: bool = False) -> tuple[Dim, ...]:
-        """An input that holds sizes. Where a negative one has a meaning of its own, only a call can tell it."""
-        value = codes(self.g, self[index])
-        if signed and known(value) is None:
-            raise NeedsContents(f"its input {index} must be known before it runs", value)
-        return self.g.dims(value)
+        """An input that holds sizes. Those that depend on data become symbols, which may be negative if `signed`."""
+        return _sizes(self.g, codes(self.g, self[index]), signed)
 
     def pairs(self, index: int) -> list[tuple[Dim, Dim]]:
         """An input that holds a (before, after) for each axis."""

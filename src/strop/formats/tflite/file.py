@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import tflite
+from flatbuffers.number_types import Int32Flags
 from flatbuffers.table import Table
 
 from strop.graph import Array, ModelError
@@ -27,6 +28,7 @@ _OPTION_TABLES = _names(tflite.BuiltinOptions), _names(tflite.BuiltinOptions2)
 _SCHEMES = {0: "affine", 1: "custom", 2: "blockwise", 3: "multi-axis"}
 _EXTERNAL_BUFFER_FIELD = 10
 _QUANT_SPEC_FIELD = 5
+_CASE_OPTIONS = 23
 
 
 @contextmanager
@@ -90,6 +92,9 @@ def _options(operator: Any) -> Options:
     kinds = operator.BuiltinOptionsType(), operator.BuiltinOptions2Type()
     table = operator.BuiltinOptions() if kinds[0] else operator.BuiltinOptions2()
     name = _OPTION_TABLES[0].get(kinds[0]) if kinds[0] else _OPTION_TABLES[1].get(kinds[1])
+    if table is not None and kinds[1] == _CASE_OPTIONS:
+        branches = table.GetVectorAsNumpy(Int32Flags, field_offset(table, 0)) if field_offset(table, 0) else 0
+        return Options({"branches": _integers(branches)})
     if table is None or name in (None, "NONE"):
         return Options({})
     reader = getattr(tflite, name)()
@@ -159,7 +164,8 @@ class Operator:
     @property
     def subgraphs(self) -> list[int]:
         """The subgraphs that it runs."""
-        return [index for name, index in vars(self.options).items() if name.endswith("subgraph_index")]
+        named = [index for name, index in vars(self.options).items() if name.endswith("subgraph_index")]
+        return [*named, *(self.options.branches or ())]
 
 
 @dataclass(frozen=True, eq=False)
@@ -262,6 +268,10 @@ class ModelFile:
         """Whether a call of one of these subgraphs may assign to a variable, its first value aside."""
         subgraphs = self.reachable(*indices, skip="CALL_ONCE")
         return any(operator.kind == "ASSIGN_VARIABLE" for subgraph in subgraphs for operator in subgraph.operators)
+
+    def uses_variables(self, *indices: int) -> bool:
+        operators = (operator for subgraph in self.reachable(*indices) for operator in subgraph.operators)
+        return any(operator.kind in ("READ_VARIABLE", "ASSIGN_VARIABLE") for operator in operators)
 
     def assigns(self, operator: Operator) -> bool:
         return operator.kind == "ASSIGN_VARIABLE" or self.changes_variables(*operator.subgraphs)

@@ -7,8 +7,9 @@ from typing import Any
 
 from strop.formats.base import Layer, Reader, cut, refuse_unknown
 from strop.formats.source import ReadOptions
-from strop.formats.tflite import operators
+from strop.formats.tflite import operators  # noqa: F401  (fills the tables of converters)
 from strop.formats.tflite.call import BUILT_IN, CUSTOM, Call, Converter
+from strop.formats.tflite.custom import registered
 from strop.formats.tflite.file import ModelFile, Operator
 from strop.formats.tflite.tensors import constant_of, encoding_of, is_constant, zeros_of
 from strop.formats.tflite.variables import Variables
@@ -20,9 +21,9 @@ from strop.ops.custom import is_registered
 
 def converter_of(operator: Operator) -> Converter | None:
     if operator.is_custom and is_registered(operator.kind):
-        return operators.custom.registered
+        return registered
     found = (CUSTOM if operator.is_custom else BUILT_IN).get(operator.kind)
-    return found or (operators.custom.registered if is_registered(operator.kind) else None)
+    return found or (registered if is_registered(operator.kind) else None)
 
 
 class Scope(Reader[int]):

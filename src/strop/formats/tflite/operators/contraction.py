@@ -4,13 +4,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from strop.formats.tflite.call import Call, converts
+from strop.formats.tflite.call import Call, codes, converts
+from strop.formats.tflite.operators import dynamic_range
 from strop.formats.tflite.operators.spatial import padding_of
 from strop.formats.tflite.tensors import SMALLEST_SCALE
 from strop.graph import Dim, Encoding, ModelError, Quantization, UnsupportedError, Value
 from strop.graph.conditions import same
 from strop.ops import Builder
-from strop.ops.window import reach, same_pads
+from strop.ops.contraction import Conv
+from strop.ops.quantize import integer_matmul
+from strop.ops.window import Pads, reach, same_pads
 
 
 def _bias(call: Call, index: int, x: Value, w: Value) -> Value | None:
@@ -35,17 +38,22 @@ def _geometry(call: Call, axes: str) -> tuple[list[int], list[int]]:
     return strides, [vars(call.options).get(f"dilation_{axis}_factor", 1) for axis in axes]
 
 
+def _forward_pads(
+    space: Sequence[Dim], w: Value, strides: Sequence[int], dilations: Sequence[int], padding: str
+) -> Pads:
+    return same_pads(tuple(space), w.shape[1:-1], strides, dilations) if padding == "same" else ((0, 0),) * len(space)
+
+
 def _convolve(call: Call, w: Value, axes: str) -> Value:
     x = call[0]
     strides, dilations = _geometry(call, axes)
     depth = int(w.shape[-1])
     groups = int(x.shape[-1]) // max(depth, 1) if isinstance(x.shape[-1], int) else _declared_depth(call) // depth
-    bias = _bias(call, 2, x, w)
-    return call.activate(
-        call.g.conv(
-            x, w, bias, strides=strides, dilations=dilations, padding=padding_of(call), groups=groups, out=call.out
-        )
-    )
+    pads = _forward_pads(x.shape[1:-1], w, strides, dilations, padding_of(call))
+    op, bias = Conv(tuple(strides), tuple(dilations), pads, groups), _bias(call, 2, x, w)
+    if dynamic_range.applies(x, w):
+        return call.activate(dynamic_range.convolve(call, op, x, w, bias))
+    return call.activate(call.g.apply(op, x, w, *filter(None, [bias]), out=call.out))
 
 
 def _declared_depth(call: Call) -> int:
@@ -75,9 +83,8 @@ def transposed_pads(
     x: Value, w: Value, space: Sequence[Dim], strides: Sequence[int], dilations: Sequence[int], padding: str
 ) -> list[tuple[Dim, Dim]]:
     """What to cut from a transposed convolution so that it undoes a convolution of an input of size `space`."""
-    window = w.shape[1:-1]
-    forward = same_pads(tuple(space), window, strides, dilations) if padding == "same" else [(0, 0)] * len(space)
-    along = zip(x.shape[1:-1], window, strides, dilations, space, forward, strict=True)
+    forward = _forward_pads(space, w, strides, dilations, padding)
+    along = zip(x.shape[1:-1], w.shape[1:-1], strides, dilations, space, forward, strict=True)
     return [(pad, (size - 1) * step + reach(taps, gap) - pad - end) for size, taps, step, gap, end, (pad, _) in along]
 
 
@@ -105,6 +112,15 @@ def conv_3d_transpose(call: Call) -> Value:
     return _convolve_transposed(call, call.g.move_axis(call[1], 3, 0), "dhw")
 
 
+def _multiply(call: Call, x: Value, w: Value, bias: Value | None) -> Value:
+    if dynamic_range.applies(x, w):
+        return dynamic_range.multiply(call, x, w, bias)
+    if call.kind == "BATCH_MATMUL" and call.out.dtype == np.int32:  # The sums themselves, not scaled.
+        zeros = [call.g.constant(v.quantization.zero_point, v.dtype) if v.quantization else None for v in (x, w)]
+        return integer_matmul(call.g, codes(call.g, x), codes(call.g, w), *zeros)
+    return call.g.matmul(x, w, bias, out=call.out)
+
+
 @converts("FULLY_CONNECTED")
 def fully_connected(call: Call) -> Value:
     g, x, w = call.g, call[0], call[1]
@@ -115,7 +131,7 @@ def fully_connected(call: Call) -> Value:
     if w.rank != 2:
         raise ModelError(f"the weights must be a matrix, got {w.type}")
     rows = x if call.options.keep_num_dims else g.reshape(x, (-1, w.shape[1]))
-    return call.activate(g.matmul(rows, g.transpose(w, (1, 0)), _bias(call, 2, x, w), out=call.out))
+    return call.activate(_multiply(call, rows, g.transpose(w, (1, 0)), _bias(call, 2, x, w)))
 
 
 def _adjoint(g: Builder, x: Value, wanted: bool) -> Value:
@@ -126,4 +142,4 @@ def _adjoint(g: Builder, x: Value, wanted: bool) -> Value:
 def batch_matmul(call: Call) -> Value:
     g = call.g
     x, w = _adjoint(g, call[0], call.options.adj_x), _adjoint(g, call[1], call.options.adj_y)
-    return g.matmul(x, w, out=call.out)
+    return _multiply(call, x, w, None)

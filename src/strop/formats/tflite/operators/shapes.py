@@ -1,20 +1,35 @@
 """Operators that rearrange elements, and those that tell or take shapes."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from strop.formats.tflite.call import Call, codes, converts
 from strop.graph import Dim, ModelError, Value
 from strop.graph.conditions import broadcast, same
-from strop.graph.dims import ceil_div, maximum
+from strop.graph.dims import bounds, ceil_div, maximum
 from strop.ops import rearrange
 from strop.ops.assembler import known
 from strop.ops.builder import positive_axis
 
 
+def _new_shape(call: Call) -> Sequence[Dim]:
+    """The second input, where a size that depends on data may turn out to be the -1."""
+    g, sizes = call.g, call.dims(1, signed=True)
+    doubtful = [axis for axis, size in enumerate(sizes) if size != -1 and bounds(size)[0] < 0]
+    if -1 in sizes or not doubtful:
+        return [size if size == -1 else maximum(size, 0) for size in sizes]
+    if len(doubtful) == 1:
+        return [-1 if axis in doubtful else size for axis, size in enumerate(sizes)]
+    left_over = g.div(g.sizes(-call[0].type.size, call[1].dtype), g.reduce("prod", call[1], 0))
+    resolved = g.dims(g.where(g.elementwise("equal", call[1], -1), left_over, call[1]))
+    return [resolved[axis] if axis in doubtful else size for axis, size in enumerate(sizes)]
+
+
 @converts("RESHAPE")
 def reshape(call: Call) -> Value:
     if call.has(1) and call[1].rank == 1 and call[1].dtype.kind == "i":
-        return call.g.reshape(call[0], call.dims(1, signed=True))
+        return call.g.reshape(call[0], _new_shape(call))
     shape = call.options.new_shape or []
     return call.g.reshape(call[0], [] if shape == [0] else shape)  # Old files write a scalar's shape as [0].
 
@@ -58,14 +73,19 @@ def split(call: Call) -> list[Value]:
     return call.g.split(x, axis, [x.shape[axis] // count] * count)
 
 
+def _or_rest(length: Dim, rest: Dim) -> Dim:
+    """A length of -1 takes whatever is left."""
+    return maximum(length, 0) + rest * rearrange.is_negative(length)
+
+
 @converts("SPLIT_V")
 def split_v(call: Call) -> list[Value]:
     x, lengths = call[0], call.dims(1, signed=True)
     axis = positive_axis(call.number(2), x.rank)
-    rest = x.shape[axis] - sum(length for length in lengths if length != -1)
-    if -1 not in lengths:
-        same(rest, 0, f"what the lengths {list(lengths)} leave of {x.type} and 0")
-    return call.g.split(x, axis, [rest if length == -1 else length for length in lengths])
+    rest = x.shape[axis] - sum(maximum(length, 0) for length in lengths)
+    resolved = [_or_rest(length, rest) for length in lengths]
+    same(sum(resolved), x.shape[axis], "the sum of the lengths and the size of the axis")
+    return call.g.split(x, axis, resolved)
 
 
 @converts("SLICE")
@@ -74,7 +94,7 @@ def slice_(call: Call) -> Value:
     if not len(starts) == len(lengths) == x.rank:
         raise ModelError(f"{len(starts)} starts and {len(lengths)} lengths do not fit {x.type}")
     for axis, (start, length) in enumerate(zip(starts, lengths, strict=True)):
-        x = call.g.narrow(x, axis, start, x.shape[axis] - start if length == -1 else length)
+        x = call.g.narrow(x, axis, start, _or_rest(length, x.shape[axis] - start))
     return x
 
 
@@ -140,7 +160,11 @@ def rank(call: Call) -> Value:
 
 @converts("BROADCAST_ARGS")
 def broadcast_args(call: Call) -> Value:
-    return call.g.sizes(broadcast(call.dims(0, signed=True), call.dims(1, signed=True)), call.out.dtype)
+    g, rank = call.g, max(int(call[0].type.size), int(call[1].type.size))
+    first, second = (g.concat([g.constant(np.ones(rank - int(x.type.size), x.dtype)), x], 0) for x in call.inputs)
+    if known(first) is not None and known(second) is not None:
+        return g.sizes(broadcast(g.dims(first), g.dims(second)), call.out.dtype)
+    return g.where(g.elementwise("equal", first, 1), second, first)
 
 
 @converts("RANGE")

@@ -1,0 +1,53 @@
+"""Dynamic-range layers: a float input is quantized on each call, and meets 8-bit weights in integer products."""
+
+import numpy as np
+
+from strop.formats.tflite.call import Call
+from strop.graph import Encoding, UnsupportedError, Value
+from strop.ops import Builder
+from strop.ops.contraction import Conv
+from strop.ops.normalization import affine
+from strop.ops.quantize import integer_conv, integer_matmul, quantize_dynamically
+
+
+def applies(x: Value, w: Value) -> bool:
+    return x.dtype.kind == "f" and w.quantization is not None and w.dtype.itemsize == 1
+
+
+def signed_weights(g: Builder, w: Value) -> Value:
+    """Early converters marked such weights UINT8, though their bytes are signed."""
+    if w.dtype == np.uint8 and w.constant is not None and w.quantization and not np.any(w.quantization.zero_point):
+        return g.constant(w.constant.view(np.int8), quantization=w.quantization)
+    return w
+
+
+def _parts(g: Builder, w: Value, channel_axis: int) -> tuple[Value, Value, Value]:
+    """Codes, scales and zero points."""
+    w = signed_weights(g, w)
+    assert w.quantization
+    if w.quantization.axis not in (None, channel_axis):
+        raise UnsupportedError(f"the weights {w.type} are quantized along an axis other than the output channels")
+    scale, zero_point = g.constant(w.quantization.scale, np.float32), g.constant(w.quantization.zero_point, w.dtype)
+    return g.reinterpret(w, Encoding(w.dtype)), scale, zero_point
+
+
+def _scaled(call: Call, sums: Value, x_scale: Value, w_scale: Value, bias: Value | None) -> Value:
+    g = call.g
+    return affine(g, g.mul(g.cast(sums, np.float32), x_scale), w_scale, bias, call.out)
+
+
+def multiply(call: Call, x: Value, w: Value, bias: Value | None) -> Value:
+    """Each row has a range of its own."""
+    g = call.g
+    w, w_scale, w_zero = _parts(g, w, w.rank - 1)
+    x, x_scale, x_zero = quantize_dynamically(g, x, -1, dtype=np.int8)
+    return _scaled(call, integer_matmul(g, x, w, x_zero, w_zero), x_scale, w_scale, bias)
+
+
+def convolve(call: Call, op: Conv, x: Value, w: Value, bias: Value | None) -> Value:
+    """Each image has a range of its own."""
+    g = call.g
+    symmetric = not w.type.is_per_axis
+    w, w_scale, w_zero = _parts(g, w, 0)
+    x, x_scale, x_zero = quantize_dynamically(g, x, range(1, x.rank), dtype=np.int8, symmetric=symmetric)
+    return _scaled(call, integer_conv(g, op, x, w, x_zero, w_zero), x_scale, w_scale, bias)
