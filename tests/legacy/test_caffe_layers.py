@@ -42,14 +42,13 @@ def conv(settings):
 
 CASES = [
     ("AbsVal",),
-    ("Axpy", "", [], [(2, 4, 1, 1), SHAPE, SHAPE]),
     ("BNLL",),
     ("BatchNorm", "batch_norm_param { eps: 0.01 }", [(4,), (4,), (1,)]),
     ("Concat", "concat_param { axis: -2 }", [], [SHAPE, (2, 4, 3, 6)]),
     ("Convolution", conv("kernel_size: 3 pad: 1 stride: 2"), [(6, 4, 3, 3), (6,)]),
     ("Convolution", conv("kernel_h: 2 kernel_w: 3 pad_h: 0 pad_w: 2 stride_h: 2 stride_w: 1"), [(6, 4, 2, 3), (6,)]),
-    ("Convolution", conv("kernel_size: 3 group: 2 dilation: 2 bias_term: false"), [(6, 2, 3, 3)]),
-    ("Convolution", conv("kernel_size: 2 stride: 2"), [(6, 3, 2, 2, 2), (6,)], [(1, 3, 4, 5, 6)]),
+    ("Convolution", conv("kernel_size: 3 kernel_size: 2 group: 2 dilation: 2 bias_term: false"), [(6, 2, 3, 2)]),
+    ("Convolution", conv("kernel_size: 2 stride: 2 pad: 1 dilation: 1 " * 3), [(6, 3, 2, 2, 2), (6,)], [(1, 3, 4, 5, 6)]),
     ("Crop", "crop_param { axis: 2 offset: 1 offset: 2 }", [], [SHAPE, (2, 4, 3, 4)]),
     ("Deconvolution", conv("kernel_size: 3 stride: 2 pad: 1"), [(4, 6, 3, 3), (6,)]),
     ("Deconvolution", conv("kernel_h: 4 kernel_w: 2 stride: 2 group: 2"), [(4, 3, 4, 2), (6,)]),
@@ -172,6 +171,11 @@ FORMULAS = [
 @pytest.mark.parametrize(("kind", "settings", "blobs", "expected"), FORMULAS, ids=[case[0] for case in FORMULAS])
 def test_layer_matches_its_formula(kind, settings, blobs, expected):
     np.testing.assert_allclose(one_layer(kind, settings, X, *blobs), expected.astype("f"), rtol=1e-5, strict=True)
+
+
+def test_axpy_scales_each_channel():
+    text = caffe_inputs(a=SHAPE[:2], x=SHAPE) + caffe_layer("Axpy", bottoms="axx")
+    np.testing.assert_allclose(run(strop.read(text.encode()), a=X[:, :, 0, 0], x=X)["y"], X[:, :, :1, :1] * X + X)
 
 
 def test_a_slice_without_points_makes_equal_parts():

@@ -2,9 +2,9 @@
 
 import re
 import struct
-from collections.abc import Iterator
 from typing import Literal
 
+from strop.formats.wire import fields, nested
 from strop.graph import ModelError
 
 Format = Literal["tflite", "onnx", "tensorflow", "caffe", "armnn"]
@@ -73,8 +73,8 @@ def detect(data: bytes, name: str = "the model") -> Format:
 
 
 def _text_format(text: str) -> Format | None:
-    fields = "|".join(f"(?P<{name}>{pattern})" for name, pattern in _TEXT_FIELDS.items())
-    for match in re.finditer(rf'#.*|"[^"\n]*"|\b(?:{fields})', text):
+    choices = "|".join(f"(?P<{name}>{pattern})" for name, pattern in _TEXT_FIELDS.items())
+    for match in re.finditer(rf'#.*|"[^"\n]*"|\b(?:{choices})', text):
         if match.lastgroup:
             return next(name for name in _TEXT_FIELDS if match[name])
     return None
@@ -95,49 +95,21 @@ def _is_armnn(data: bytes) -> bool:
         return False
 
 
-def _varint(data: bytes, at: int) -> tuple[int, int]:
-    number = 0
-    for index, byte in enumerate(data[at : at + 10]):
-        number |= (byte & 0x7F) << 7 * index
-        if byte < 0x80:
-            return number, at + index + 1
-    return number, len(data) + 1
-
-
-def _fields(data: bytes, at: int, end: int) -> Iterator[tuple[int, int, int]]:
-    """The tag, start and end of each field of a protobuf message, until one is malformed."""
-    while at < min(end, len(data)):
-        tag, start = _varint(data, at)
-        if tag < 8 or tag & 7 not in (0, 1, 2, 5):
-            return
-        if tag & 7 == 2:
-            length, start = _varint(data, start)
-            at = start + length
-        else:
-            at = _varint(data, start)[1] if tag & 7 == 0 else start + (8 if tag & 7 == 1 else 4)
-        yield tag, start, at
-
-
-def _nested(number: int) -> int:
-    """The tag of a string or message field."""
-    return number << 3 | 2
-
-
 def _protobuf_format(data: bytes, name: str) -> Format | None:
     tags: set[int] = set()
     end, starts_with_node = 0, False
-    for tag, start, end in _fields(data, 0, len(data)):
-        if tag == _nested(1) and tag not in tags:  # A TensorFlow node, with a name and an op, or a Caffe net's name.
-            starts_with_node = [inner for inner, _, _ in _fields(data, start, end)][:2] == [_nested(1), _nested(2)]
+    for tag, start, end in fields(data, 0, len(data)):
+        if tag == nested(1) and tag not in tags:  # A TensorFlow node, with a name and an op, or a Caffe net's name.
+            starts_with_node = [inner for inner, _, _ in fields(data, start, end)][:2] == [nested(1), nested(2)]
         tags.add(tag)
     found: Format | None = None
     if starts_with_node:
         found = "tensorflow"
-    elif _nested(7) in tags and _nested(1) not in tags and tags & {1 << 3, _nested(8)}:
+    elif nested(7) in tags and nested(1) not in tags and tags & {1 << 3, nested(8)}:
         found = "onnx"
-    elif _nested(100) in tags or (_nested(2) in tags and 1 << 3 not in tags):
+    elif nested(100) in tags or (nested(2) in tags and 1 << 3 not in tags):
         found = "caffe"
-    elif tags == {1 << 3, _nested(2)} and end == len(data) > _HEAD // 16:
+    elif tags == {1 << 3, nested(2)} and end == len(data) > _HEAD // 16:
         raise ModelError(f"{name} is a TensorFlow SavedModel; freeze it, or convert it to TFLite or ONNX")
     if found and end > len(data):
         raise ModelError(f"{name} is a cut-off {TITLES[found]} model: it has {len(data):,} of {end:,} bytes or more")

@@ -126,6 +126,10 @@ def _matmul(g: Builder, node: Attributes, x: Value, w: Value) -> Value:
     return g.matmul(x, w)
 
 
+def _softmax(g: Builder, node: Attributes, x: Value) -> Value:
+    return g.softmax(x, log=node.op == "LogSoftmax")
+
+
 def _resize(g: Builder, node: Attributes, x: Value, size: Value) -> Value:
     flags = {"align_corners": node.get("align_corners", False), "half_pixel": node.get("half_pixel_centers", False)}
     if node.op == "ResizeBilinear":
@@ -170,12 +174,11 @@ NETWORK: dict[str, Converter] = {
     **dict.fromkeys(("SpaceToBatch", "SpaceToBatchND"), _through_batch(rearrange.space_to_batch)),
     **dict.fromkeys(("BatchToSpace", "BatchToSpaceND"), _through_batch(rearrange.batch_to_space)),
     **dict.fromkeys(("NonMaxSuppression", "NonMaxSuppressionV2", "NonMaxSuppressionV3"), _suppress),
+    **dict.fromkeys(("Softmax", "LogSoftmax"), _softmax),
     "BatchNormWithGlobalNormalization": _global_batch_norm,
     "DepthToSpace": _by_blocks(rearrange.depth_to_space),
     "FusedPadConv2D": _padded_conv,
     "FusedResizeAndPadConv2D": _resized_conv,
     "LRN": _local_response,
-    "LogSoftmax": lambda g, node, x: g.softmax(x, log=True),
-    "Softmax": lambda g, node, x: g.softmax(x),
     "SpaceToDepth": _by_blocks(rearrange.space_to_depth),
 }
