@@ -22,7 +22,7 @@ def command(
     *,
     labels_file: LabelsOption = None,
     top: Annotated[
-        int | None, Option("--top", min=1, help=f"List each input's best classes in {CLASSES_FILE}.")
+        int | None, Option("--top", min=1, metavar="N", help=f"List each input's best classes in {CLASSES_FILE}.")
     ] = None,
     ray: Annotated[bool, Option("--ray", help="Run on Ray Data, on a local instance by default.")] = False,
     ray_address: Annotated[

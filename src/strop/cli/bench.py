@@ -33,7 +33,7 @@ def command(
     files: InputsArgument = None,
     *,
     seconds: Annotated[float, Option("--seconds", min=0, max=600, help="How long to measure.")] = 2.0,
-    calls: Annotated[int | None, Option("--calls", min=1, help="Measure this many calls instead.")] = None,
+    calls: Annotated[int | None, Option("--calls", min=1, metavar="N", help="Measure this many calls instead.")] = None,
     as_json: JsonOption = False,
     picture: PictureOptions,
     engine: EngineOptions,

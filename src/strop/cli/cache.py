@@ -10,7 +10,7 @@ from strop.runtime import cache
 
 
 def command(
-    action: Annotated[Literal["show", "clear"], Argument(metavar="[show|clear]")] = "show",
+    action: Annotated[Literal["show", "clear"], Argument(metavar="ACTION")] = "show",
     clear: Annotated[bool, Option("--clear", help="The same as the action clear.")] = False,
     as_json: JsonOption = False,
 ) -> None:

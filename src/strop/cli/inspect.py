@@ -31,7 +31,7 @@ def command(
         from strop.passes import optimize
 
         graph = optimize(graph, precision=engine.precision)
-    report = _summary(graph) | {"metadata": source.metadata(graph)}
+    report = _summary(graph) | {"metadata": {key: value for key, value in source.metadata(graph).items() if value}}
     if layers:
         report["layers"] = [_layer(node) for node in graph.walk()]
     if steps:

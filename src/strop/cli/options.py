@@ -32,7 +32,7 @@ LabelsOption = Annotated[
 InputsArgument = Annotated[
     list[str] | None,
     Argument(
-        metavar="[INPUT]...",
+        metavar="INPUT",
         help="A picture, .npy, .txt, .csv or .raw file for each input, in order or as NAME=FILE; or one .npz.",
     ),
 ]
@@ -52,9 +52,9 @@ class EngineOptions(OptionGroup):
     backends: Annotated[
         str, Option("--backends", metavar="LIST", help="Among cpu, gpu and reference, in order of preference.")
     ] = "cpu,reference"
-    threads: Annotated[int | None, Option("--threads", min=1, help="By default, the cores this process may use.")] = (
-        None
-    )
+    threads: Annotated[
+        int | None, Option("--threads", min=1, metavar="N", help="By default, the cores this process may use.")
+    ] = None
     target: Annotated[
         str | None, Option("--target", metavar="NAME", help="Instruction set, such as avx2; by default the best here.")
     ] = None

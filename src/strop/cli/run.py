@@ -26,7 +26,9 @@ def command(
     files: InputsArgument = None,
     *,
     labels_file: LabelsOption = None,
-    top: Annotated[int | None, Option("--top", min=1, help="Show this many classes; 5 by default.")] = None,
+    top: Annotated[
+        int | None, Option("--top", min=1, metavar="N", help="Show this many classes; 5 by default.")
+    ] = None,
     drawing: Annotated[
         Path | None, Option("--draw", metavar="FILE", help="Save the picture with its detections drawn on it.")
     ] = None,

@@ -10,7 +10,8 @@ LONGEST_LINE = 60
 def operator_name(node: Node) -> str:
     """What a node does: its operator, or the function that a general operator applies."""
     function = getattr(node.op, "function", None)
-    return f"{node.op.name}({function})" if isinstance(function, str) else node.op.name
+    says_more = isinstance(function, str) and function not in node.op.name.lower()
+    return f"{node.op.name}({function})" if says_more else node.op.name
 
 
 def _label(*lines: str) -> str:
