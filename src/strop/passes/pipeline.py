@@ -16,7 +16,8 @@ _RECOGNISING = (*activations.RULES, *rows.RULES)
 
 def optimize(graph: Graph, precision: str = "float32") -> Graph:
     """A graph with the same inputs, outputs and results, and less work in it. The argument is not edited."""
-    return _optimized(graph.pruned().copy(), narrowing(precision))
+    last_rules = narrowing(precision)
+    return graph if graph.is_deferred else _optimized(graph.pruned().copy(), last_rules)
 
 
 def _optimized(graph: Graph, last_rules: Sequence[Rule]) -> Graph:
