@@ -46,10 +46,10 @@ class Rewriter(Builder):
         """The node's operator on other inputs, stored like its own result."""
         return self.apply(node.op, *inputs, out=None if node.op.moves_data else node.output.encoding)
 
-    def run(self, *rules: Rule) -> None:
+    def run(self, *rules: Rule, sweeps: int = _MOST_SWEEPS) -> None:
         """Apply rules until none fits. Earlier ones are tried first."""
         index = _Index(rules)
-        for _ in range(_MOST_SWEEPS):
+        for _ in range(sweeps):
             if not self._sweep(index):
                 break
 
@@ -115,7 +115,8 @@ class Rewriter(Builder):
     def _rewire(self, old: Value, new: Value) -> None:
         new.name = new.name or old.name
         for reader in self._readers.pop(old, ()):
-            reader.inputs = [new if value is old else value for value in reader.inputs]
+            for _ in range(reader.inputs.count(old)):
+                reader.inputs[reader.inputs.index(old)] = new
             self._readers[new][reader] = None
         if old in self._results:
             self._results.remove(old)

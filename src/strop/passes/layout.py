@@ -25,8 +25,8 @@ _FLEXIBLE = (Pointwise, Reinterpret, Pad, Slice, Broadcast, Reduce, Normalize, *
 _COST_AT_AN_INPUT, _COST_INSIDE, _COST_AFTER_A_PRODUCER = 9, 10, 11
 
 
-def _is_flexible(node: Node | None) -> bool:
-    if node is None or not isinstance(node.op, _FLEXIBLE) or node.output.rank < 2:
+def _is_flexible(node: Node) -> bool:
+    if not isinstance(node.op, _FLEXIBLE) or node.output.rank < 2:
         return False
     if isinstance(node.op, Gather) and node.inputs[1].rank != 1:
         return False
@@ -69,15 +69,14 @@ class _Region:
                     continue
                 self.values[value] = None
                 for other in self._sharing(value):
-                    if other not in self.nodes:
-                        self.nodes[other] = None
-                        pending.append(other)
+                    self.nodes[other] = None
+                    pending.append(other)
 
     def _sharing(self, value: Value) -> Iterator[Node]:
+        """The nodes that join the region because they share this value with it."""
         if value.rank == self.rank:
-            for node in (value.producer, *self.g.readers(value)):
-                is_alike = node is not None and _is_flexible(node) and node.output.rank == self.rank
-                if node is not None and is_alike and (node is value.producer or value in _data(node)):
+            for node in filter(None, (value.producer, *self.g.readers(value))):
+                if node not in self.nodes and _is_flexible(node) and node.output.rank == self.rank:
                     yield node
 
     def border(self) -> Iterator[tuple[Node, Order]]:
