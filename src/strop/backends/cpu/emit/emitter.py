@@ -134,7 +134,7 @@ class Emitter:
         a, b = self.alike(a if isinstance(a, Var) or isinstance(b, Var) else self.full(a), b)
         if condition.lanes > a.lanes:
             a, b = a.splat(condition.lanes), b.splat(condition.lanes)
-        return self.pure(f"select {condition}, {a}, {b.ref}", a.dtype, a.lanes)
+        return self.pure(f"select {condition}, {a}, {b}", a.dtype, a.lanes)
 
     def _extreme(self, name: str, a: Any, b: Any) -> Any:
         if not isinstance(a, Var) and not isinstance(b, Var):

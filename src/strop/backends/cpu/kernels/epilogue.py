@@ -8,7 +8,6 @@ import numpy as np
 from strop.backends.cpu.emit import Index, Pointer, Var
 from strop.backends.cpu.kernels.codes import (
     Storage,
-    load_picked,
     narrow_half,
     pack_codes,
     round_steps,
@@ -17,7 +16,8 @@ from strop.backends.cpu.kernels.codes import (
     zero_point,
 )
 from strop.backends.cpu.kernels.kernel import Kernel
-from strop.graph import Array, Dim, Encoding, Node, Value
+from strop.backends.cpu.kernels.shuffles import load_picked
+from strop.graph import Array, Dim, Encoding, Node, Op, Value
 from strop.graph.dims import product
 from strop.graph.evaluate import evaluate_node
 from strop.ops.elementwise import Elementwise, Pointwise, Reinterpret
@@ -134,6 +134,11 @@ class Epilogue:
             for value in group.side_inputs
             if value.constant is not None and (value.type.is_per_axis or value.encoding.is_half)
         }
+
+    @classmethod
+    def plain(cls, k: Kernel, output: Value, axis: int | None = None) -> "Epilogue":
+        """One that only encodes and stores, for an output of a group without a tail."""
+        return cls(k, Group(Node(Op(), [], [output])), axis)
 
     def store(
         self,
@@ -348,10 +353,10 @@ class Epilogue:
                     count += done
             runs.append((target, vector, at, count))
         for target, vector, at, count in runs:
-            if isinstance(count, int):
-                target.store(vector.part(at, count))
-            else:
+            if not isinstance(count, int):
                 target.store(vector.part(at, lanes), count)
+            elif count:
+                target.store(vector.part(at, count))
 
     def _row_length(self) -> Index:
         return self.k.size(product(self.shape[self.axis :]))

@@ -3,13 +3,22 @@
 import numpy as np
 
 from strop.backends.cpu.kernels import map as map_kernels
+from strop.backends.cpu.kernels import matmul
 from strop.backends.cpu.kernels.kernel import Family
 from strop.backends.cpu.targets import Target
 from strop.graph import Node
+from strop.ops.contraction import Contraction
 from strop.ops.control import Control
 from strop.ops.movement import Reshape
+from strop.ops.reduction import Pool
+from strop.plan.legalize import obstacle
 
-FAMILIES: tuple[Family, ...] = (map_kernels.FAMILY,)
+# Chains take every layer of these kinds but the products of two run-time operands.
+_LAYERS = Family((Contraction, Pool), matmul.generate, lambda node, target: obstacle(node))
+FAMILIES: tuple[Family, ...] = (
+    _LAYERS,
+    map_kernels.FAMILY,
+)
 
 
 def family_of(node: Node) -> Family | None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from strop.backends.cpu.emit import module_text
 from strop.backends.cpu.kernels import map as map_kernels
 from strop.backends.cpu.kernels.kernel import Kernel, Machine
+from strop.backends.cpu.lower.chains import chain_steps
 from strop.backends.cpu.lower.families import family_of
 from strop.backends.cpu.lower.placement import Placement
 from strop.backends.cpu.program import Address, Call, Jump, Program
@@ -15,6 +16,7 @@ from strop.ops.control import If, While
 from strop.ops.elementwise import Reinterpret
 from strop.ops.movement import Concat, Reshape, Slice
 from strop.plan.fusion import Group, fuse
+from strop.plan.legalize import legalize
 
 
 @dataclass
@@ -57,8 +59,14 @@ class _Lowering:
         self.loops: list[tuple[int, int]] = []
 
     def add_graph(self, graph: Graph) -> None:
-        for group in fuse(graph, _takes_tail):
-            self._add_group(group)
+        legalize(graph)
+        groups = fuse(graph, _takes_tail)
+        chained = chain_steps(groups, graph.results, self.machine)
+        for group in groups:
+            if group in chained:
+                self.steps += chained[group]
+            else:
+                self._add_group(group)
 
     def _add_group(self, group: Group) -> None:
         node = group.nodes[0]
@@ -177,7 +185,7 @@ class _Lowering:
 
 def lower(graph: Graph, machine: Machine) -> Program:
     """The program for a verified graph, none of whose nodes is declined."""
-    lowering = _Lowering(machine)
+    lowering, graph = _Lowering(machine), graph.copy()
     for index, source in enumerate(graph.sources):
         lowering.placement.fix(source, Address("source", index))
     lowering.add_graph(graph)

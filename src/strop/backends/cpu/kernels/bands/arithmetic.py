@@ -1,0 +1,138 @@
+"""Which multiply-add instruction a layer uses, and its weights and bias restated for that instruction."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from strop.backends.cpu.emit import Var
+from strop.backends.cpu.kernels.codes import Storage, zero_point
+from strop.backends.cpu.targets import Dot
+from strop.backends.cpu.targets.target import FLOAT32_DOT, FLOAT64_DOT
+from strop.graph import Array, Encoding, Node
+from strop.ops.contraction import Contraction, MatMul
+
+
+@dataclass(frozen=True)
+class Products:
+    """A layer's sums of products, in no particular instruction set. Integer weights have no zero point."""
+
+    data: Encoding
+    weights: Array
+    """[output channels, window rows, window columns, input channels of a group]"""
+    bias: Array
+    multiplier: Array | None = None
+    """One per output channel, where sums are integers that stand for real numbers."""
+
+    @property
+    def is_integer(self) -> bool:
+        return self.weights.dtype.kind == "i"
+
+    @property
+    def data_range(self) -> tuple[int, int]:
+        low, high = self.data.code_range
+        return low - zero_point(self.data), high - zero_point(self.data)
+
+    @cached_property
+    def largest_sum(self) -> int:
+        """A bound on the size of any integer sum, without its bias."""
+        rows = self.weights.reshape(len(self.weights), -1)
+        total, size = rows.sum(1, np.int64), np.abs(rows).sum(1, np.int64)
+        positive, negative = (size + total) // 2, (size - total) // 2
+        low, high = self.data_range
+        return int(np.maximum(positive * high - negative * low, negative * high - positive * low).max())
+
+
+def products_of(node: Node) -> Products:
+    op, (data, weights, *biases) = node.op, node.inputs
+    assert isinstance(op, Contraction) and weights.constant is not None
+    bias = biases[0].constant if biases else None
+
+    def arranged(array: Array) -> Array:
+        array = array.reshape(array.shape[-2:]).T if isinstance(op, MatMul) else array
+        return array.reshape(*array.shape[:-1], *(1,) * (4 - array.ndim), array.shape[-1])
+
+    channels = int(node.output.shape[-1])
+    if data.dtype.kind not in "iu":
+        real = arranged(weights.encoding.decode(weights.constant))
+        return Products(
+            data.encoding, real, np.zeros(channels, real.dtype) if bias is None else biases[0].encoding.decode(bias)
+        )
+    centred = weights.constant.astype(f"i{2 * weights.dtype.itemsize}")
+    if weights.quantization:
+        centred -= weights.quantization.spread(weights.rank)[1].astype(centred.dtype)
+    whole = np.zeros(channels, np.int64) if bias is None else op.integer_bias(node, bias) if data.quantization else bias
+    multiplier = np.broadcast_to(op.multiplier(node), channels) if data.quantization else None
+    return Products(data.encoding, arranged(centred), whole.astype(np.int64), multiplier)
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """`sum = bias + stored data . weights - weight_zero * the sum of the stored data`."""
+
+    dot: Dot
+    storage: Storage
+    weights: Array
+    bias: Array
+    multiplier: Array | None = None
+    fill: int = 0
+    weight_zero: int = 0
+    is_tame: bool = False
+
+    def finish(self, sums: Var, multiplier: Var | None) -> Var:
+        return sums if multiplier is None else sums.to(np.float32) * multiplier
+
+
+def choose_arithmetic(products: Products, dots: Sequence[Dot], *, sums_rows: bool = False) -> Arithmetic:
+    """The first of `dots` that is exact. Only a kernel that `sums_rows` can take weights with a zero point."""
+    weights, bias, multiplier = products.weights, products.bias, products.multiplier
+    if not products.is_integer:
+        dot = FLOAT64_DOT if weights.dtype == np.float64 else FLOAT32_DOT
+        return Arithmetic(dot, Storage(dot.data), weights, bias)
+    largest = products.largest_sum + int(np.abs(bias).max())
+    is_tame = multiplier is not None and largest * float(multiplier.max()) < 2**30
+    zero, lightest, heaviest = zero_point(products.data), int(weights.min()), int(weights.max())
+    for dot in dots:
+        if dot.sums.kind == "f":
+            if largest < 2**24:
+                return Arithmetic(
+                    dot,
+                    Storage(dot.data, zero),
+                    weights.astype(dot.weights),
+                    bias.astype(dot.sums),
+                    multiplier,
+                    is_tame=is_tame,
+                )
+            continue
+        fill = _shift_into(products.data_range, dot.data)
+        weight_zero = _shift_into((lightest, heaviest), dot.weights)
+        # Plain integer sums may wrap; scaled ones must not.
+        if (
+            fill is None
+            or weight_zero is None
+            or (weight_zero and not sums_rows)
+            or (multiplier is not None and largest >= 2**31)
+        ):
+            continue
+        corrected = bias - fill * weights.sum((1, 2, 3), np.int64) if fill else bias
+        shifted = (weights + weight_zero if weight_zero else weights).astype(dot.weights, copy=False)
+        storage = Storage(dot.data, zero - fill)
+        return Arithmetic(dot, storage, shifted, corrected.astype(np.int32), multiplier, fill, weight_zero, is_tame)
+    # float64 is exact for any sum of 16-bit products.
+    wide = FLOAT64_DOT
+    return Arithmetic(
+        wide,
+        Storage(wide.data, zero),
+        weights.astype(wide.weights),
+        bias.astype(wide.sums),
+        multiplier,
+        is_tame=is_tame,
+    )
+
+
+def _shift_into(span: tuple[int, int], dtype: np.dtype[np.integer]) -> int | None:
+    """The least shift that brings a range of integers, and zero, into a dtype's; None if none does."""
+    info, low, high = np.iinfo(dtype), min(span[0], 0), max(span[1], 0)
+    shift = max(info.min - low, min(info.max - high, 0))
+    return shift if high + shift <= info.max else None

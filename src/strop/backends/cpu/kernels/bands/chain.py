@@ -1,0 +1,155 @@
+"""The kernel that runs a chain of stages band by band."""
+
+from collections.abc import Sequence
+
+from strop.backends.cpu.emit import Index, Pointer
+from strop.backends.cpu.kernels.bands.schedule import Schedule, input_rows, padded_width, rows_by_stage
+from strop.backends.cpu.kernels.bands.stage import Plane, Share, Sink, Stage
+from strop.backends.cpu.kernels.codes import Storage
+from strop.backends.cpu.kernels.kernel import Kernel, Machine
+from strop.graph import Dim, Value
+from strop.graph.dims import ceil_div, typical
+
+
+def _fill(k: Kernel, start: Pointer, count: Index, number: float) -> None:
+    """May write up to one vector too many."""
+    lanes = k.target.lanes(start.dtype)
+    for at in k.range(0, count, lanes):
+        (start + at).store(k.full(number, start.dtype, lanes))
+
+
+def _fill_exactly(k: Kernel, start: Pointer, count: Index, number: float) -> None:
+    for at, lanes in k.tiles(count, k.target.lanes(start.dtype)):
+        (start + at).store(k.full(number, start.dtype, lanes))
+
+
+class _Window:
+    """The buffer between two stages. It slides down the consumer's padded input, keeping rows that are read again."""
+
+    def __init__(self, k: Kernel, consumer: Stage, rows: int) -> None:
+        self.k, self.consumer = k, consumer
+        geometry = consumer.geometry
+        self.capacity, self.width = input_rows(consumer, rows), padded_width(consumer)
+        self.pitch = k.size(self.width * geometry.channels)
+        spare = 4 * k.target.lanes(consumer.storage.dtype)
+        self.start = k.scratch(consumer.storage.dtype, self.capacity * self.width * geometry.channels + spare)
+        self.is_dense = self.width == geometry.x.size
+
+    def pad_columns(self) -> None:
+        """Once is enough: producers never write there."""
+        k, x, channels = self.k, self.consumer.geometry.x, self.consumer.geometry.channels
+        if not self.is_dense:
+            for row in k.range(self.capacity):
+                line = self.start + row * self.pitch
+                _fill(k, line, k.size(x.before * channels), self.consumer.fill)
+                after = k.size((self.width - x.before - x.size) * channels)
+                _fill(k, line + k.size((x.before + x.size) * channels), after, self.consumer.fill)
+
+    def slide(self, top: Index, bottom: Index, held: Sequence[Index] | None) -> tuple[Index, Index, Index, Index]:
+        """Make room for what the consumer's rows `top` to `bottom` read, given the padded rows `held` so far.
+
+        Returns the padded rows now held, and the producer's rows that are missing from them.
+        """
+        k, y, unit = self.k, self.consumer.geometry.y, self.consumer.row_unit
+        first = fresh = top * y.stride
+        last = k.select(
+            top < bottom, ((bottom + unit - 1) // unit * unit - 1) * y.stride + y.reach, held[1] if held else first
+        )
+        if held and y.reach > y.stride:
+            fresh = k.max(first, held[1])
+            kept, lanes = self.start + (first - held[0]) * self.pitch, k.target.lanes(self.start.dtype)
+            count = k.select(first > held[0], (fresh - first) * self.pitch, 0)
+            for at, size in k.tiles(count, lanes):
+                (self.start + at).store((kept + at).load(size))
+        before, height = k.size(y.before), k.size(y.size)
+        origin = self.start - first * self.pitch
+        if y.before != 0:
+            _fill_exactly(
+                k, origin + fresh * self.pitch, k.max(k.min(before, last) - fresh, 0) * self.pitch, self.consumer.fill
+            )
+        if y.after != 0 or unit > 1:
+            below = k.max(fresh, before + height)
+            _fill(k, origin + below * self.pitch, (last - below) * self.pitch, self.consumer.fill)
+        return first, last, k.min(k.max(fresh - before, 0), height), k.min(k.max(last - before, 0), height)
+
+    def planes(self, first: Index) -> tuple[Plane, Plane]:
+        """The buffer as the producer writes it, and as the consumer reads it."""
+        k, geometry = self.k, self.consumer.geometry
+        padded = Plane(self.start - first * self.pitch, self.pitch, geometry.channels, self.is_dense, is_scratch=True)
+        inner = padded.at(k.size(geometry.y.before), k.size(geometry.x.before))
+        return Plane(inner, self.pitch, geometry.channels, self.is_dense, is_scratch=True), padded
+
+
+def _tensor_plane(k: Kernel, start: Pointer, image: Index, height: Dim, width: Dim, channels: int) -> Plane:
+    origin = start + image * k.size(height * width * channels)
+    return Plane(origin, k.size(width * channels), channels, is_dense=True, is_scratch=False)
+
+
+def _emit_rows(
+    k: Kernel,
+    stages: Sequence[Stage],
+    windows: Sequence[_Window],
+    image: Index,
+    rows: tuple[Index, Index],
+    share: Share,
+    band_rows: int,
+) -> None:
+    first, last = stages[0].geometry, stages[-1].geometry
+    tensor: Value = stages[0].group.inputs[0]
+    source = _tensor_plane(k, k.input(tensor), image, first.y.size, first.x.size, first.channels)
+    result = stages[-1].group.output
+    target = _tensor_plane(k, k.output(result), image, last.y.outputs, last.x.outputs, last.output_channels)
+    is_one_band = isinstance(last.y.outputs, int) and band_rows >= last.y.outputs
+    held: list[Index] = [] if is_one_band else [0] * (2 * len(windows))
+    for top in [rows[0]] if is_one_band else k.range(*rows, band_rows, carry=held):
+        # What each stage must compute follows from the last one backwards.
+        spans = [(top, k.min(top + band_rows, rows[1]))]
+        planes = [target]
+        for at, window in reversed(list(enumerate(windows))):
+            low, high, *missing = window.slide(*spans[0], held[2 * at : 2 * at + 2])
+            if held:
+                held[2 * at : 2 * at + 2] = low, high
+            spans.insert(0, (missing[0], missing[1]))
+            planes[:0] = window.planes(low)
+        planes.insert(0, source)
+        storages = [*(stage.storage for stage in stages[1:]), Storage(result.dtype)]
+        for at, (stage, span) in enumerate(zip(stages, spans, strict=True)):
+            sink = Sink(k, stage.group, stage.geometry, storages[at], planes[2 * at + 1], image)
+            with k.when(span[0] < span[1]):
+                stage.emit(k, planes[2 * at], sink, *span, share if stage is stages[-1] else Share())
+
+
+def chain_kernel(stages: Sequence[Stage], schedule: Schedule, machine: Machine) -> Kernel:
+    """An item is one part of one image. Neighbouring items of one call are merged, so they repeat no work."""
+    last, images = stages[-1], stages[-1].geometry.images
+    steady, most = (rows_by_stage(stages, schedule.band_rows, with_halo=halo) for halo in (False, True))
+    for stage, usual, largest in zip(stages, steady, most, strict=True):
+        stage.prepare(usual, largest)
+    parts = schedule.row_parts * schedule.channel_parts
+    name = " > ".join(stage.name for stage in stages if stage.name)
+    k = Kernel(machine, name, items=images * parts)
+    for stage in stages:
+        pixels = images * stage.geometry.y.outputs * stage.geometry.x.outputs
+        rows = typical(stage.geometry.y.outputs)
+        k.cycles = k.cycles + pixels * round(stage.cycles(rows) / stage.geometry.pixels + 0.5)
+        k.multiply_adds = k.multiply_adds + pixels * stage.multiply_adds_per_pixel
+        k.is_integer = k.is_integer or stage.is_integer
+    windows = [_Window(k, stage, rows) for stage, rows in zip(stages[1:], most[1:], strict=True)]
+    for window in windows:
+        window.pad_columns()
+
+    height = k.size(last.geometry.y.outputs)
+    units = k.size(ceil_div(last.geometry.y.outputs, last.row_unit))
+    # Parts merge along one direction: rows, unless only channels are divided.
+    merged = schedule.row_parts if schedule.row_parts > 1 else schedule.channel_parts
+    begin, end = (0, 1) if k.items == 1 else (k.begin, k.end)
+    is_one_line = k.items == merged
+    for line in [0] if is_one_line else k.range(begin // merged, (end + merged - 1) // merged):
+        start, stop = (k.max(begin - line * merged, 0), k.min(end - line * merged, merged)) if merged > 1 else (0, 1)
+        image, rows, share = line, (0, height), Share(start, stop, merged)
+        if schedule.row_parts > 1:
+            image, part = k.divmod(line, schedule.channel_parts)
+            rows = start * units // merged * last.row_unit, k.min(stop * units // merged * last.row_unit, height)
+            share = Share(part, part + 1, schedule.channel_parts)
+        _emit_rows(k, stages, windows, image, rows, share, schedule.band_rows)
+    return k

@@ -1,0 +1,146 @@
+"""Depthwise convolution. Integer taps are interleaved, so that one dot instruction takes several."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from strop.backends.cpu.emit import Index, Pointer, Var
+from strop.backends.cpu.kernels.bands.arithmetic import Products, choose_arithmetic
+from strop.backends.cpu.kernels.bands.stage import Geometry, Plane, Share, Sink
+from strop.backends.cpu.kernels.bands.window import Block, Strip, WindowStage
+from strop.backends.cpu.kernels.kernel import Kernel
+from strop.backends.cpu.targets import Target
+from strop.backends.cpu.targets.target import SEGMENT_BYTES
+from strop.graph import Array
+from strop.plan.fusion import Group
+
+Tap = tuple[int, int]
+"""(across the strip, along it)"""
+
+# Larger windows are loops, to bound the code's size.
+_MOST_UNROLLED = 9
+
+
+def _interleave(parts: Sequence[Var]) -> list[Var]:
+    """Element `i` of every part side by side, within each segment, as the unpack instructions do it."""
+    if len(parts) == 1:
+        return list(parts)
+    half, dtype = len(parts) // 2, parts[0].dtype
+    mixed = []
+    for a, b in zip(_interleave(parts[:half]), _interleave(parts[half:]), strict=True):
+        a, b = (x.view(f"u{half * dtype.itemsize}") for x in (a, b))
+        width = min(SEGMENT_BYTES // a.dtype.itemsize, a.lanes)
+        for start in (0, width // 2):
+            lanes = [at + start + lane for at in range(0, a.lanes, width) for lane in range(width // 2)]
+            mixed.append(a.shuffle([pick for lane in lanes for pick in (lane, lane + a.lanes)], b).view(dtype))
+    return mixed
+
+
+def _interleaved_order(elements: int, depth: int, itemsize: int) -> Array:
+    """The element that each lane of the `depth` vectors of sums ends up with."""
+    width = min(SEGMENT_BYTES // itemsize, elements)
+    return np.arange(elements).reshape(-1, depth, width // depth).transpose(1, 0, 2).ravel()
+
+
+class Depthwise(WindowStage):
+    name = "depthwise"
+
+    def __init__(self, group: Group, geometry: Geometry, products: Products, target: Target) -> None:
+        super().__init__(group, geometry)
+        self.arithmetic = choose_arithmetic(products, target.integer_dots)
+        self.storage, self.fill, self.is_integer = self.arithmetic.storage, self.arithmetic.fill, products.is_integer
+        dot = self.arithmetic.dot
+        self.depth = dot.depth
+        self.multiply_adds_per_pixel = products.weights.size
+        self.settle(target)
+        # Beside the sums live the weights of one line of taps, and the loads being interleaved.
+        free = target.registers - dot.spare_registers - self.depth * (min(self.along.taps, 3) + 1)
+        self.longest_strip = max(min(free // self.depth, 8), 1)
+
+    def sum_lanes(self) -> int:
+        return self.target.lanes(self.arithmetic.dot.sums)
+
+    def strip_cycles(self) -> float:
+        return (self.geometry.taps + self.depth - 1) * 0.65 + self.depth * (1.5 if self.is_integer else 0.5)
+
+    def _lines(self) -> list[list[list[Tap]]]:
+        """The taps in sets of `depth`. The sets of one line slide along the strip, so they share their loads."""
+        rows, columns, depth = self.across.taps, self.along.taps, self.depth
+        lines = []
+        for top in range(0, rows, depth):
+            height = min(1 << (rows - top - 1).bit_length(), depth)
+            lines.append([
+                [(top + row, left + column) for column in range(depth // height) for row in range(height)]
+                for left in range(0, columns, depth // height)
+            ])  # fmt: skip
+        return lines
+
+    def _pack(self, k: Kernel, block: Block, values: Array) -> Pointer:
+        """[channels, ...] as [blocks, ..., elements in the sums' order] for blocks of this kind."""
+        channels = self.geometry.channels
+        is_whole = block.count == self.full_width
+        chosen = values[: channels - channels % block.width] if is_whole else values[channels - block.count :]
+        chosen = np.pad(chosen, [(0, -len(chosen) % block.width)] + [(0, 0)] * (values.ndim - 1))
+        order = _interleaved_order(block.elements, self.depth, self.storage.dtype.itemsize) % block.width
+        blocks = chosen.reshape(-1, block.width, *values.shape[1:])[:, order]
+        start = k.weights(np.moveaxis(blocks, 1, -2) if values.ndim > 1 else blocks)
+        return start + block.channel * values[0].size if is_whole else start
+
+    def _sums(self, k: Kernel, strip: Strip, pitch: Index) -> list[Var]:
+        arithmetic, block, depth, lines = self.arithmetic, strip.block, self.depth, self._lines()
+        rows, columns = self.across.taps, self.along.taps
+        table = np.pad(arithmetic.weights.reshape(-1, rows, columns), [(0, 0), (0, depth), (0, depth)])
+        taps = np.array([taps for line in lines for taps in line])
+        weights = self._pack(k, block, table[:, taps[..., 0], taps[..., 1]])
+        bias, lanes = self._pack(k, block, arithmetic.bias), block.elements // depth
+        sums = [(bias + part * lanes).load(lanes) for part in range(depth)] * strip.length
+
+        def add_line(line: Sequence[Sequence[Tap]], window: Pointer, line_weights: Pointer) -> None:
+            uses: dict[tuple[Tap, ...], list[tuple[int, int]]] = {}
+            for index in range(strip.length):
+                for number, taps in enumerate(line):
+                    # A tap outside the window has no weight, so any load that is already there will do.
+                    seen = [(min(row, rows - 1), strip.position(index) + at * self.along.dilation) for row, at in taps]
+                    uses.setdefault(tuple(seen), []).append((index, number))
+            vectors = [(line_weights + at * block.elements).load(block.elements) for at in range(len(line) * depth)]
+            for seen in sorted(uses):
+                loads = [strip.load(k, window + row * self.across.dilation * pitch, at) for row, at in seen]
+                for part, data in enumerate(_interleave(loads)):
+                    for index, number in uses[tuple(seen)]:
+                        slot, vector = index * depth + part, vectors[number * depth + part]
+                        sums[slot] = k.target.instructions.dot(k, arithmetic.dot, sums[slot], data, vector)
+
+        def add_long_line(line: Sequence[Sequence[Tap]], window: Pointer, line_weights: Pointer) -> None:
+            if len(line) <= _MOST_UNROLLED:
+                add_line(line, window, line_weights)
+                return
+            step = (line[1][0][1] - line[0][0][1]) * self.along.dilation * strip.channels
+            for first, count in k.tiles(len(line), 3, carry=sums):
+                add_line(line[:count], window + first * step, line_weights + first * depth * block.elements)
+
+        line_elements = len(lines[0]) * depth * block.elements
+        looped = rows // depth if rows * columns > _MOST_UNROLLED else 0
+        for line in k.range(looped, carry=sums):
+            add_long_line(
+                lines[0], strip.window + line * depth * self.across.dilation * pitch, weights + line * line_elements
+            )
+        for line in range(looped, len(lines)):
+            add_long_line(lines[line], strip.window, weights + line * line_elements)
+        return sums
+
+    def finish(self, k: Kernel, strip: Strip, sums: list[Var]) -> list[Var]:
+        if self.arithmetic.multiplier is None:
+            return sums
+        table, lanes = self._pack(k, strip.block, self.arithmetic.multiplier), sums[0].lanes
+        multipliers = [(table + part * lanes).load(lanes) for part in range(self.depth)]
+        return [self.arithmetic.finish(total, multipliers[at % self.depth]) for at, total in enumerate(sums)]
+
+    def settle(self, target: Target) -> None:
+        super().settle(target)
+        self.overreads = self.overreads or self.depth > 1
+
+    def emit(self, k: Kernel, source: Plane, sink: Sink, top: Index, bottom: Index, share: Share) -> None:
+        for strip in self.strips(k, source, sink, top, bottom):
+            results = self.finish(k, strip, self._sums(k, strip, source.pitch))
+            order = _interleaved_order(strip.block.elements, self.depth, self.storage.dtype.itemsize).tolist()
+            strip.store(k, sink, results, order, in_steps=self.is_integer, is_tame=self.arithmetic.is_tame)

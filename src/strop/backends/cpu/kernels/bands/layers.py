@@ -1,0 +1,53 @@
+"""Which stage computes a layer, and when it needs a `Feed` before it."""
+
+from strop.backends.cpu.kernels.bands.arithmetic import products_of
+from strop.backends.cpu.kernels.bands.dense import Dense
+from strop.backends.cpu.kernels.bands.depthwise import Depthwise
+from strop.backends.cpu.kernels.bands.pooling import AveragePool, MaxPool
+from strop.backends.cpu.kernels.bands.stage import Stage, geometry_of
+from strop.backends.cpu.kernels.bands.winograd import winograd_stages
+from strop.backends.cpu.kernels.codes import Storage
+from strop.backends.cpu.targets import Target
+from strop.graph import Node
+from strop.graph.dims import typical
+from strop.ops.contraction import Conv, MatMul
+from strop.ops.reduction import Pool
+from strop.plan.fusion import Group
+
+# Bytes per cycle at which weights arrive from main memory.
+_MEMORY_RATE = 4
+
+
+def is_banded(node: Node) -> bool:
+    """Whether a stage computes this node, once `legalize` has been over it."""
+    if isinstance(node.op, MatMul):
+        weights = node.inputs[1]
+        return weights.rank == 2 and all(value.constant is not None for value in node.inputs[1:])
+    return isinstance(node.op, Conv | Pool)
+
+
+def stage_of(group: Group, target: Target) -> Stage:
+    """The choice does not depend on the thread count, since it may change a float result's last bits."""
+    node = group.head
+    assert node is not None
+    geometry = geometry_of(node)
+    if isinstance(node.op, Pool):
+        return (MaxPool if node.op.function == "max" else AveragePool)(group, geometry, target)
+    products = products_of(node)
+    if products.weights.shape[-1] == 1 and geometry.channels == geometry.output_channels and isinstance(node.op, Conv):
+        return Depthwise(group, geometry, products, target)
+
+    def cost(stage: Stage) -> float:
+        arithmetic, memory = stage.cycles(typical(geometry.y.outputs)), stage.weight_bytes / _MEMORY_RATE
+        return max(arithmetic, memory) + 0.3 * min(arithmetic, memory)
+
+    return min(
+        [Dense(group, geometry, products, target), *winograd_stages(group, geometry, products, target)], key=cost
+    )
+
+
+def reads_in_place(stage: Stage) -> bool:
+    """Whether a stage can read its input tensor as it is."""
+    y, x = stage.geometry.y, stage.geometry.x
+    is_ready = stage.storage == Storage(stage.group.inputs[0].dtype)
+    return is_ready and not (stage.overreads or y.is_padded or x.is_padded)

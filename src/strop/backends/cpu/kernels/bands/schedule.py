@@ -1,0 +1,124 @@
+"""How a chain's work is cut: into bands that fit the cache, and into items for threads."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from strop.backends.cpu.kernels.bands.stage import Stage
+from strop.backends.cpu.kernels.kernel import Machine
+from strop.graph import Dim, Expr
+from strop.graph.dims import ceil_div, typical
+
+# Rough rates, in bytes per cycle and thread, of what does not come from the second-level cache.
+_TENSOR_RATE = 24
+_WEIGHT_RATE = 32
+_BAND_CYCLES = 150
+_HAND_OFF_CYCLES = 1500
+
+
+@dataclass(frozen=True)
+class Schedule:
+    band_rows: int
+    """Of the last stage."""
+    row_parts: int
+    channel_parts: int
+    cycles: float
+    """An estimate for one image, on all threads."""
+
+
+def padded_width(stage: Stage) -> Dim:
+    x = stage.geometry.x
+    return x.before + x.size + x.after + -x.outputs % stage.column_unit
+
+
+def input_rows(stage: Stage, rows: int) -> int:
+    """The rows that a stage reads for a band of its own."""
+    y = stage.geometry.y
+    return (ceil_div(rows, stage.row_unit) * stage.row_unit - 1) * y.stride + y.reach
+
+
+def rows_by_stage(stages: Sequence[Stage], rows: int, *, with_halo: bool) -> list[int]:
+    """The rows that each stage computes for a band. The first band of an item has no rows left from the one before."""
+    counts = [rows]
+    for stage, producer in zip(stages[:0:-1], stages[-2::-1], strict=True):
+        y = stage.geometry.y
+        wanted = input_rows(stage, counts[0]) if with_halo else min(counts[0] * y.stride, input_rows(stage, counts[0]))
+        height = producer.geometry.y.outputs
+        counts.insert(0, wanted if isinstance(height, Expr) else min(wanted, height))
+    return counts
+
+
+def _band_cycles(stages: Sequence[Stage], rows: int, parts: int, machine: Machine) -> float:
+    counts = rows_by_stage(stages, rows, with_halo=False)
+    cycles = sum(stage.cycles(count) + _BAND_CYCLES for stage, count in zip(stages[:-1], counts, strict=False))
+    cycles += stages[-1].cycles(rows) / parts + _BAND_CYCLES
+    held = moved = 0
+    for stage, count in zip(stages[1:], counts[1:], strict=True):
+        row_bytes = typical(padded_width(stage)) * stage.geometry.channels * stage.storage.dtype.itemsize
+        held += input_rows(stage, count) * row_bytes
+        moved += max(stage.geometry.y.reach - stage.geometry.y.stride, 0) * row_bytes
+    if stages[0].name:  # It reads its band in place, once for each panel of weights.
+        first = stages[0]
+        held += (
+            input_rows(first, counts[0])
+            * typical(first.geometry.x.size)
+            * first.geometry.channels
+            * first.storage.dtype.itemsize
+        )
+    last = stages[-1]
+    held += (
+        rows
+        * typical(last.geometry.x.outputs)
+        * last.geometry.output_channels
+        * last.group.output.dtype.itemsize
+        // parts
+    )
+    held += sum(stage.scratch_bytes(count) for stage, count in zip(stages, counts, strict=True))
+    weights = sum(stage.weight_bytes for stage in stages) / parts
+    room = 0.6 * machine.target.l2_bytes
+    spilled = min(held, 2 * max(held - room, 0)) * 2 / _TENSOR_RATE
+    reread = weights / _WEIGHT_RATE if weights + held > room else weights / (4 * _WEIGHT_RATE)
+    return cycles + moved / 16 + spilled + reread + (held > machine.target.l1_bytes) * held / 128
+
+
+def _schedule(stages: Sequence[Stage], row_parts: int, channel_parts: int, machine: Machine) -> Schedule:
+    last = stages[-1]
+    unit = last.row_unit
+    units = ceil_div(ceil_div(typical(last.geometry.y.outputs), unit), row_parts)
+    counts = {
+        *range(1, 9),
+        *(1 << shift for shift in range(4, units.bit_length())),
+        *(3 << shift for shift in range(2, 10)),
+    }
+    sizes = {ceil_div(units, bands) for bands in counts if bands <= units} | {size for size in counts if size <= units}
+
+    def cycles(size: int) -> float:
+        whole, rest = divmod(units, size)
+        total = whole * _band_cycles(stages, size * unit, channel_parts, machine)
+        return total + (_band_cycles(stages, rest * unit, channel_parts, machine) if rest else 0)
+
+    total, size = min((cycles(size), size) for size in sizes)
+    if row_parts > 1:  # Each part computes again the rows that it shares with the one above.
+        plain, haloed = (rows_by_stage(stages, size * unit, with_halo=halo) for halo in (False, True))
+        extra = zip(stages, plain, haloed, strict=True)
+        total += sum(stage.cycles(few) * (many - few) / few for stage, few, many in extra) * (row_parts - 1) / row_parts
+    shares = row_parts * channel_parts
+    source = stages[0].geometry
+    read = typical(source.y.size) * typical(source.x.size) * source.channels * stages[0].group.inputs[0].dtype.itemsize
+    written = last.geometry.pixels * last.geometry.output_channels * last.group.output.dtype.itemsize
+    if shares > 1 or read + written > machine.target.l2_bytes:
+        total += (read / row_parts + written / shares) / _TENSOR_RATE
+    return Schedule(size * unit, row_parts, channel_parts, total + (shares > 1) * _HAND_OFF_CYCLES)
+
+
+def choose_schedule(stages: Sequence[Stage], machine: Machine) -> Schedule:
+    last, threads = stages[-1], machine.threads
+    height = last.geometry.y.outputs
+    rows = ceil_div(typical(height), last.row_unit)
+    splits = {(1, 1)}
+    for channel_parts in range(1, min(threads, last.channel_parts) + 1):
+        if threads % channel_parts == 0 or channel_parts == last.channel_parts:
+            splits.add((min(threads // channel_parts, rows), channel_parts))
+    # A symbolic count of rows is often a batch of one, which only its channels can divide.
+    if isinstance(height, Expr) and last.geometry.x.outputs == 1 and last.weight_bytes > machine.target.l2_bytes / 2:
+        splits = {max(splits, key=lambda split: split[::-1])}
+    return min((_schedule(stages, *split, machine) for split in sorted(splits)), key=lambda schedule: schedule.cycles)

@@ -1,0 +1,314 @@
+"""Dense convolution with fewer multiplications: transform tiles of pixels, multiply, and transform back.
+
+For quantized layers the transforms are integer ones, so the sums are exactly those of direct convolution.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from strop.backends.cpu.emit import Index, Pointer, Var
+from strop.backends.cpu.kernels.bands.arithmetic import Products, choose_arithmetic
+from strop.backends.cpu.kernels.bands.stage import Axis, Geometry, Plane, Share, Sink, Stage
+from strop.backends.cpu.kernels.bands.winograd_matrices import MOST_POSITIONS, Transform, transform
+from strop.backends.cpu.kernels.kernel import Kernel
+from strop.backends.cpu.kernels.tile import CACHE_LINE, Tile, accumulate, choose_tile, pack_panels, tile_cycles
+from strop.backends.cpu.targets import Target
+from strop.graph import Array, Dim
+from strop.graph.dims import ceil_div, typical
+from strop.plan.fusion import Group
+
+
+def _combine(k: Kernel, factors: Sequence[float], terms: Sequence[Var]) -> Var:
+    pairs = sorted(((f, term) for f, term in zip(factors, terms, strict=True) if f), key=lambda pair: pair[0] != 1)
+    total = pairs[0][1] if pairs[0][0] == 1 else pairs[0][1] * pairs[0][0]
+    for factor, term in pairs[1:]:
+        if abs(factor) == 1:
+            total = total + term if factor > 0 else total - term
+        else:
+            total = k.fma(term, factor, total) if term.is_float else total + term * factor
+    return total
+
+
+def _apply_data(k: Kernel, matrix: Array, terms: Sequence[Var]) -> list[Var]:
+    """Rows for the points p and -p share their even and odd halves."""
+    odd = np.arange(len(terms)) % 2
+    results: list[Var] = []
+    while len(results) < len(matrix):
+        row, following = matrix[len(results)], matrix[(len(results) + 1) % len(matrix)]
+        if len(matrix) > 4 and np.array_equal(row * (2 * odd - 1), following):
+            evens, odds = _combine(k, (row * (1 - odd)).tolist(), terms), _combine(k, (row * odd).tolist(), terms)
+            results += [odds + evens, odds - evens]
+        elif len(matrix) > 4 and np.array_equal(row * (1 - 2 * odd), following):
+            evens, odds = _combine(k, (row * (1 - odd)).tolist(), terms), _combine(k, (row * odd).tolist(), terms)
+            results += [evens + odds, evens - odds]
+        else:
+            results.append(_combine(k, row.tolist(), terms))
+    return results
+
+
+def _apply_output(k: Kernel, matrix: Array, terms: Sequence[Var]) -> list[Var]:
+    """Columns for the points p and -p enter each row as their sum or their difference."""
+    results = []
+    for row in matrix.tolist():
+        merged = list(terms)
+        for at in range(1, len(row) - 2, 2):
+            if abs(row[at]) == abs(row[at + 1]):
+                merged[at] = terms[at] + terms[at + 1] if row[at] == row[at + 1] else terms[at] - terms[at + 1]
+                row[at + 1] = 0
+        results.append(_combine(k, row, merged))
+    return results
+
+
+def _tiles_along(axis: Axis, along: Transform, outputs: Dim) -> Dim:
+    return ceil_div(outputs, along.outputs * axis.dilation) * axis.dilation
+
+
+def _tile_origin(k: Kernel, axis: Axis, along: Transform, tile: Index) -> Index:
+    """Under dilation, a tile's outputs lie that far apart and neighbouring tiles interleave."""
+    stretch, phase = k.divmod(tile, axis.dilation)
+    return stretch * (along.outputs * axis.dilation) + phase
+
+
+def winograd_stages(group: Group, geometry: Geometry, products: Products, target: Target) -> Iterator["Winograd"]:
+    """The tile sizes that this layer could use, within float32's accuracy or the integers' range."""
+    y, x, weights = geometry.y, geometry.x, products.weights
+    if (y.stride, x.stride) != (1, 1) or geometry.taps < 3 or weights.dtype == np.float64:
+        return
+    if weights.shape[-1] != geometry.channels or min(geometry.channels, len(weights)) < target.lanes():
+        return
+    # Errors grow with the number of points, and multiply over the two axes.
+    most = MOST_POSITIONS if min(y.taps, x.taps) == 1 and not products.is_integer else 6
+    for outputs in (2, 4):
+        if outputs + max(y.taps, x.taps) - 1 > most:
+            continue
+        down, across = (
+            transform(outputs if axis.taps > 1 else 1, axis.taps, integer=products.is_integer) for axis in (y, x)
+        )
+        if not products.is_integer or _stays_exact(products, down, across):
+            yield Winograd(group, geometry, products, target, down, across)
+
+
+def _stays_exact(products: Products, down: Transform, across: Transform) -> bool:
+    def gain(a: Array, b: Array) -> int:
+        return int(np.abs(a).sum(1).max() * np.abs(b).sum(1).max())
+
+    scale = down.scale * across.scale
+    return (
+        gain(down.data, across.data) * max(map(abs, products.data_range)) < 2**15
+        and gain(down.weights, across.weights) * int(np.abs(products.weights).max()) < 2**15
+        and products.largest_sum * (scale & -scale) + int(np.abs(products.bias).max()) < 2**31
+    )
+
+
+class Winograd(Stage):
+    def __init__(
+        self, group: Group, geometry: Geometry, products: Products, target: Target, down: Transform, across: Transform
+    ) -> None:
+        super().__init__(group, geometry)
+        self.target, self.down, self.across = target, down, across
+        self.arithmetic = choose_arithmetic(products, target.integer_dots[-1:])
+        self.storage, self.is_integer = self.arithmetic.storage, products.is_integer
+        self.name = f"winograd {down.outputs}x{across.outputs}"
+        self.row_unit, self.column_unit = down.outputs * geometry.y.dilation, across.outputs * geometry.x.dilation
+        self.positions = down.positions * across.positions
+        self.multiply_adds_per_pixel = products.weights.size
+        self.weight_bytes = self.arithmetic.weights.nbytes // geometry.taps * self.positions
+        self.overreads = self.ends_chain = True
+        self.prepare(typical(geometry.y.outputs), 0)
+
+    def _tiles(self, rows: Dim) -> Dim:
+        y, x = self.geometry.y, self.geometry.x
+        return _tiles_along(y, self.down, rows) * _tiles_along(x, self.across, x.outputs)
+
+    def _tile_for(self, rows: int) -> Tile:
+        geometry = self.geometry
+        tiles = typical(self._tiles(rows))
+        return choose_tile(self.target, self.arithmetic.dot, tiles, geometry.output_channels, geometry.channels)
+
+    def prepare(self, usual_rows: int, most_rows: int) -> None:
+        self.band_rows, self.tile = most_rows, self._tile_for(usual_rows)
+        self.channel_parts = max(self.geometry.output_channels // self.tile.columns, 1)
+
+    def cycles(self, rows: int) -> float:
+        geometry, tiles, tile = self.geometry, typical(self._tiles(rows)), self._tile_for(rows)
+        steps = ceil_div(geometry.channels, tile.depth)
+        products = 0.9 * tile_cycles(tile, self.target, tiles, geometry.output_channels, steps)
+        vectors = (geometry.channels / tile.depth + geometry.output_channels) / tile.lanes
+        return self.positions * (products + 3.0 * tiles * vectors)
+
+    def scratch_bytes(self, rows: int) -> int:
+        per_tile = self.geometry.channels * self.storage.dtype.itemsize + 4 * self.geometry.output_channels
+        return self.positions * typical(self._tiles(rows)) * per_tile
+
+    def _packed_weights(self) -> Array:
+        weights = self.arithmetic.weights
+        both = np.kron(self.down.weights, self.across.weights).astype(np.float32)  # Exact for the integers here.
+        columns, channels = len(weights), weights.shape[-1]
+        taps = pack_panels(self.tile, np.moveaxis(weights.reshape(columns, -1, 1, channels), 1, 0))
+        transformed = both @ taps.astype(np.float32).reshape(len(taps), -1)
+        return transformed.astype(weights.dtype, copy=False).reshape(self.positions, *taps.shape[1:])
+
+    def emit(self, k: Kernel, source: Plane, sink: Sink, top: Index, bottom: Index, share: Share) -> None:
+        geometry, tile, dot = self.geometry, self.tile, self.arithmetic.dot
+        y, x = geometry.y, geometry.x
+        tile_rows = (bottom - top + self.row_unit - 1) // self.row_unit * y.dilation
+        tile_columns = k.size(_tiles_along(x, self.across, x.outputs))
+        capacity = ceil_div(self._tiles(self.band_rows), tile.rows) * tile.rows
+        panels = ceil_div(geometry.output_channels, tile.columns)
+        inputs = _Matrices(k, dot.data, self.positions, capacity, geometry.channels)
+        sums = _Matrices(k, dot.sums, self.positions, capacity, panels * tile.columns)
+        first_panel, last_panel = share.of(panels)
+
+        def each_tile() -> Iterator[tuple[Index, Index, Index]]:
+            for row in k.range(tile_rows):
+                for column in k.range(tile_columns):
+                    origin = top + _tile_origin(k, y, self.down, row), _tile_origin(k, x, self.across, column)
+                    yield row * tile_columns + column, *origin
+
+        for number, row, column in each_tile():
+            self._transform_data(k, source, row, column, inputs, number)
+        self._multiply(k, inputs, sums, tile_rows * tile_columns, first_panel, last_panel)
+        channels = first_panel * tile.columns, k.min(last_panel * tile.columns, geometry.output_channels)
+        pixels = k.scratch(dot.sums, self.down.outputs * self.across.outputs * sums.width)
+        for number, row, column in each_tile():
+            self._transform_output(k, sums, number, pixels, channels)
+            self._finish(k, sink, pixels, sums.width, (row, column), bottom, channels)
+
+    def _transform_data(
+        self, k: Kernel, source: Plane, row: Index, column: Index, inputs: "_Matrices", number: Index
+    ) -> None:
+        y, x, down, across = self.geometry.y, self.geometry.x, self.down, self.across
+        lanes = min(k.target.lanes(self.storage.dtype), 1 << (self.geometry.channels - 1).bit_length())
+        half_done = k.local(self.storage.dtype, self.positions * lanes)
+        for channel in k.range(0, self.geometry.channels, lanes):
+            corner = source.at(row, column) + channel
+            target = inputs.at(0, number) + channel
+            for j in k.range(across.positions):
+                line = corner + j * x.dilation * source.channels
+                seen = [(line + i * y.dilation * source.pitch).load(lanes) for i in range(down.positions)]
+                for i, value in enumerate(_apply_data(k, down.data, seen)):
+                    if across.positions == 1:
+                        (target + i * inputs.pitch).store(value)
+                    else:
+                        (half_done + j * lanes + i * across.positions * lanes).store(value)
+            for i in k.range(down.positions if across.positions > 1 else 0):
+                seen = [
+                    (half_done + i * across.positions * lanes + j * lanes).load(lanes) for j in range(across.positions)
+                ]
+                for j, value in enumerate(_apply_data(k, across.data, seen)):
+                    (target + i * across.positions * inputs.pitch + j * inputs.pitch).store(value)
+
+    def _multiply(
+        self, k: Kernel, inputs: "_Matrices", sums: "_Matrices", tiles: Index, first: Index, last: Index
+    ) -> None:
+        tile, packed = self.tile, self._packed_weights()
+        weights, panel_elements = k.weights(packed), packed[0, 0].size
+        for position in k.range(self.positions):
+            for index in k.range(first, last):
+                panel = weights + (position * packed.shape[1] + index) * panel_elements
+                following = k.select(index + 1 < last, 1, packed.shape[1] + first - index)
+                vectors = [panel + at * tile.lanes * tile.depth for at in range(tile.vectors)]
+                count = (tiles + tile.rows - 1) // tile.rows
+                for at in k.range(count):
+                    totals = [k.full(0, tile.dot.sums, tile.lanes)] * (tile.rows * tile.vectors)
+                    start, target = inputs.at(position, at * tile.rows), sums.at(position, at * tile.rows)
+                    rows = [start + row * inputs.width for row in range(tile.rows)]
+                    upcoming = panel + following * panel_elements + at % 4 * (panel_elements // 4)
+                    accumulate(
+                        k,
+                        tile,
+                        totals,
+                        rows,
+                        vectors,
+                        self.geometry.channels,
+                        may_overread=self.is_integer,
+                        upcoming=upcoming,
+                    )
+                    for (row, vector), total in zip(
+                        itertools.product(range(tile.rows), range(tile.vectors)), totals, strict=True
+                    ):
+                        (target + index * tile.columns + row * sums.width + vector * tile.lanes).store(total)
+
+    def _transform_output(
+        self, k: Kernel, sums: "_Matrices", number: Index, pixels: Pointer, channels: tuple[Index, Index]
+    ) -> None:
+        down, across, lanes = self.down, self.across, self.tile.lanes
+        half_done = k.local(pixels.dtype, self.positions * lanes)
+        for channel in k.range(*channels, lanes):
+            corner = sums.at(0, number) + channel
+            for j in k.range(across.positions):
+                line = corner + j * sums.pitch
+                seen = [(line + i * across.positions * sums.pitch).load(lanes) for i in range(down.positions)]
+                for i, value in enumerate(_apply_output(k, down.output, seen)):
+                    if across.positions == 1:
+                        (pixels + channel + i * sums.width).store(value)
+                    else:
+                        (half_done + j * lanes + i * across.positions * lanes).store(value)
+            for i in k.range(down.outputs if across.positions > 1 else 0):
+                seen = [
+                    (half_done + i * across.positions * lanes + j * lanes).load(lanes) for j in range(across.positions)
+                ]
+                for j, value in enumerate(_apply_output(k, across.output, seen)):
+                    (pixels + channel + i * across.outputs * sums.width + j * sums.width).store(value)
+
+    def _finish(
+        self,
+        k: Kernel,
+        sink: Sink,
+        pixels: Pointer,
+        pitch: int,
+        origin: tuple[Index, Index],
+        bottom: Index,
+        channels: tuple[Index, Index],
+    ) -> None:
+        """Send the pixels of a tile that lie inside the image through the epilogue."""
+        y, x, arithmetic, tile = self.geometry.y, self.geometry.x, self.arithmetic, self.tile
+        total = self.geometry.output_channels
+        bias = k.weights(np.pad(arithmetic.bias, (0, tile.lanes)))
+        multiplier = (
+            None if arithmetic.multiplier is None else k.weights(np.pad(arithmetic.multiplier, (0, tile.lanes)))
+        )
+        scale = self.down.scale * self.across.scale
+        power = scale & -scale
+
+        def store(pixel: Pointer, row: Index, column: Index, channel: Index, count: int) -> None:
+            results, places = [], []
+            for offset in range(0, count, tile.lanes):
+                value = (pixel + channel + offset).load(tile.lanes)
+                if scale > 1:  # The sums wrapped, but an odd factor has an inverse modulo 2**32.
+                    value = value * pow(scale // power, -1, 2**32) >> power.bit_length() - 1
+                value = value + (bias + channel + offset).load(tile.lanes)
+                results.append(
+                    arithmetic.finish(value, multiplier and (multiplier + channel + offset).load(tile.lanes))
+                )
+                places.append(sink.place(row, column, channel, min(tile.lanes, count - offset), offset=offset))
+            sink.store(results, places, in_steps=multiplier is not None, is_tame=arithmetic.is_tame)
+
+        rows = k.min((bottom - origin[0] + y.dilation - 1) // y.dilation, self.down.outputs)
+        columns = k.min((k.size(x.outputs) - origin[1] + x.dilation - 1) // x.dilation, self.across.outputs)
+        whole = total - total % tile.columns
+        for i in k.range(rows):
+            for j in k.range(columns):
+                pixel = pixels + (i * self.across.outputs + j) * pitch
+                row, column = origin[0] + i * y.dilation, origin[1] + j * x.dilation
+                for channel in k.range(channels[0], k.min(channels[1], whole), tile.columns):
+                    store(pixel, row, column, channel, tile.columns)
+                if whole < total:
+                    with k.when(channels[1] > whole):
+                        store(pixel, row, column, whole, total - whole)
+
+
+class _Matrices:
+    """For each position in a transformed tile, a matrix with a row per tile."""
+
+    def __init__(self, k: Kernel, dtype: np.dtype[np.generic], positions: int, rows: Dim, columns: int) -> None:
+        lanes, line = k.target.lanes(dtype), CACHE_LINE // dtype.itemsize
+        self.width = ceil_div(columns, lanes) * lanes
+        # An odd number of lines apart, so that the positions of one tile do not evict each other.
+        pitch = (ceil_div(rows * self.width, 2 * line) * 2 + 1) * line
+        self.start, self.pitch = k.scratch(dtype, positions * pitch), k.size(pitch)
+
+    def at(self, position: Index, row: Index) -> Pointer:
+        return self.start + position * self.pitch + row * self.width

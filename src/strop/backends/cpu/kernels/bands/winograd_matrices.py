@@ -1,0 +1,60 @@
+"""The transforms of Winograd's F(outputs, taps) along one axis, derived by Toom-Cook interpolation."""
+
+import functools
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from strop.graph import Array
+
+_POINTS = (0, 1, -1, 2, -2, Fraction(1, 2), Fraction(-1, 2))
+MOST_POSITIONS = len(_POINTS) + 1
+
+
+@dataclass(frozen=True)
+class Transform:
+    """`scale * result = output @ ((weights @ window's weights) * (data @ inputs))`."""
+
+    data: Array
+    weights: Array
+    output: Array
+    scale: int = 1
+
+    @property
+    def positions(self) -> int:
+        return len(self.data)
+
+    @property
+    def outputs(self) -> int:
+        return len(self.output)
+
+
+def _polynomial(roots: list[Fraction], length: int) -> list[Fraction]:
+    """The coefficients, lowest first, of the monic polynomial with these roots."""
+    coefficients = [Fraction(1)] + [Fraction(0)] * (length - 1)
+    for root in roots:
+        coefficients = [lower - root * own for lower, own in zip([0, *coefficients], coefficients, strict=False)]
+    return coefficients
+
+
+@functools.cache
+def transform(outputs: int, taps: int, *, integer: bool) -> Transform:
+    """With `integer`, all three matrices are whole numbers and the divisions are left to `scale`."""
+    positions = outputs + taps - 1
+    points = [Fraction(point) for point in _POINTS[: positions - 1]]
+    others = [[other for other in points if other != point] for point in points]
+    divisors = [math.prod(point - other for other in rest) for point, rest in zip(points, others, strict=True)]
+    data = np.array([_polynomial(roots, positions) for roots in [*others, points]])
+
+    def powers(count: int) -> Array:
+        return np.array([*([point**power for power in range(count)] for point in points), [0] * (count - 1) + [1]])
+
+    shares = np.array([1 / Fraction(divisor) for divisor in [*divisors, 1]])
+    if not integer:
+        weights = powers(taps) * shares[:, None]
+        return Transform(data.astype(float), weights.astype(float), powers(outputs).T.astype(float))
+    scale = math.lcm(*(share.denominator for share in shares))
+    output = powers(outputs).T * shares * scale
+    return Transform(data.astype(int), powers(taps).astype(int), output.astype(int), scale)

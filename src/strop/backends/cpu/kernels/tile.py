@@ -1,0 +1,172 @@
+"""The register tile of every matrix product: a few rows of data by a few vectors of weights."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from strop.backends.cpu.emit import Index, Pointer, Var
+from strop.backends.cpu.kernels.kernel import Kernel
+from strop.backends.cpu.targets import Dot, Target
+from strop.graph import Array
+from strop.graph.dims import ceil_div
+
+CACHE_LINE = 64
+# Each row needs a general register for its address.
+_MOST_ROWS = 10
+# Two multiply pipes of latency four need this many independent sums.
+_SUMS_IN_FLIGHT = 8
+
+
+@dataclass(frozen=True)
+class Tile:
+    """`rows` by `vectors` sums of `lanes` lanes stay in registers.
+
+    With fewer columns than lanes, each column takes `fold` neighbouring lanes, which share its products.
+    """
+
+    dot: Dot
+    rows: int
+    vectors: int
+    lanes: int
+    fold: int = 1
+
+    @property
+    def depth(self) -> int:
+        """The elements of a row that one step consumes."""
+        return self.dot.depth * self.fold
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.lanes // self.fold
+
+    @property
+    def step_elements(self) -> int:
+        """The weights that one step consumes."""
+        return self.vectors * self.lanes * self.dot.depth
+
+    def step_cycles(self, target: Target) -> float:
+        sums = self.rows * self.vectors
+        loads = self.vectors + self.rows / (4 if target.multiplies_by_lane else 1)
+        return max(sums, loads, _SUMS_IN_FLIGHT) / 2 + loads / 8
+
+    def fits(self, target: Target) -> bool:
+        sums = self.rows * self.vectors + self.dot.spare_registers
+        if target.multiplies_by_lane:  # A vector of each row stays live, and a pair of weights.
+            return sums + self.rows + 2 <= target.registers
+        return sums + (self.vectors if self.rows > 1 else 1) + 1 <= target.registers
+
+
+def tile_cycles(tile: Tile, target: Target, rows: int, columns: int, steps: int) -> float:
+    """An estimate for a whole product, counting the waste at its edges."""
+    finishing = 0.75 * tile.vectors * tile.rows + 6
+    whole, rest = divmod(ceil_div(columns * tile.fold, tile.lanes), tile.vectors)
+    cycles = whole * (steps * tile.step_cycles(target) + finishing)
+    if rest:
+        # A narrower last panel is a second copy of the code, worth avoiding where it gains little.
+        last = tile_cycles(
+            Tile(tile.dot, tile.rows, rest, tile.lanes), target, tile.rows, 1 + (rest - 1) * tile.lanes, steps
+        )
+        cycles = 1.02 * (cycles + last)
+    return cycles * ceil_div(rows, tile.rows)
+
+
+@functools.lru_cache(maxsize=4096)
+def choose_tile(target: Target, dot: Dot, rows: int, columns: int, length: int, runs: int = 1) -> Tile:
+    """The fastest tile for `rows` by `columns` sums over `runs` runs of `length` elements each."""
+    lanes = target.lanes(dot.sums)
+    narrow = 1 << (columns - 1).bit_length()
+    fold = max(lanes // narrow, 1)
+    # Adding up folded lanes costs about two steps, which a short row does not repay.
+    while fold > 1 and runs * ceil_div(length, dot.depth * fold) + 2 >= runs * ceil_div(length, dot.depth * fold // 2):
+        fold //= 2
+    lanes = min(lanes, max(narrow * fold, 16 // dot.sums.itemsize))
+    steps = runs * ceil_div(length, dot.depth * fold)
+    candidates = [
+        Tile(dot, height, width, lanes, fold)
+        for height in range(1, min(rows, _MOST_ROWS) + 1)
+        for width in range(1, min(ceil_div(columns * fold, lanes), 8) + 1)
+    ]
+    fitting = (tile for tile in candidates if tile.fits(target))
+    return min(fitting, key=lambda tile: tile_cycles(tile, target, rows, columns, steps))
+
+
+def pack_panels(tile: Tile, weights: Array) -> Array:
+    """[..., columns, runs, length] as [..., panels, runs, steps, the tile's columns, depth], padded with zeros."""
+    *outer, columns, runs, length = weights.shape
+    panels, steps = ceil_div(columns, tile.columns), ceil_div(length, tile.depth)
+    if (panels * tile.columns, steps * tile.depth) != (columns, length):
+        spare = [(0, panels * tile.columns - columns), (0, 0), (0, steps * tile.depth - length)]
+        weights = np.pad(weights, [(0, 0)] * len(outer) + spare)
+    return np.moveaxis(weights.reshape(*outer, panels, tile.columns, runs, steps, tile.depth), -4, -2)
+
+
+def accumulate(
+    k: Kernel,
+    tile: Tile,
+    sums: list[Var],
+    rows: Sequence[Pointer],
+    weights: Sequence[Pointer],
+    length: Index,
+    *,
+    may_overread: bool = False,
+    upcoming: Pointer | None = None,
+) -> None:
+    """`sums[row * len(weights) + vector] += rows[row][:length] . that vector's weights`.
+
+    Each of `weights` advances by `tile.step_elements` per step. A run-time `length` must be whole steps.
+    With `may_overread`, a last partial step reads on, which is right only for integers. One line from
+    `upcoming` on is prefetched per iteration.
+    """
+    dot, vector_length = tile.dot, tile.lanes * tile.dot.depth
+    by_lane = k.target.multiplies_by_lane and tile.fold == 1
+    unit = np.dtype(f"u{dot.data.itemsize * dot.depth}") if dot.depth > 1 else dot.data
+    unroll = k.target.lanes(unit) if by_lane else 4 if len(sums) * (1 + dot.spare_registers) <= 12 else 2
+
+    def data(source: Pointer, steps: int, count: int) -> Var:
+        """`count` elements, and zeros up to whole steps."""
+        whole = steps * tile.depth
+        if count == whole or may_overread:
+            return source.view(unit).load(whole // dot.depth)
+        zeros = k.full(0, dot.data, whole)
+        return source.load(whole, count).shuffle([*range(count), *range(whole + count, 2 * whole)], zeros).view(unit)
+
+    def multiply(first: Index, count: int) -> None:
+        steps = ceil_div(count, tile.depth)
+        panels = [panel + first * tile.step_elements for panel in weights]
+        sources = [row + first * tile.depth for row in rows]
+        held = [data(source, steps, count).part(0, unroll) for source in sources] if by_lane else []
+        for step in range(steps):
+            vectors = [(panel + step * tile.step_elements).load(vector_length) for panel in panels]
+            order = [(row, vector) for row in range(len(rows)) for vector in range(len(vectors))]
+            spread: dict[int, Var] = {}
+            for row, vector in sorted(order, key=lambda pair: pair[1]) if by_lane else order:
+                if row not in spread:
+                    at, left = step * tile.depth, min(count - step * tile.depth, tile.depth)
+                    some = held[row].shuffle([step] * tile.lanes) if by_lane else data(sources[row] + at, 1, left)
+                    spread[row] = some.splat(tile.lanes).view(dot.data)
+                slot = row * len(vectors) + vector
+                sums[slot] = k.target.instructions.dot(k, dot, sums[slot], spread[row], vectors[vector])
+
+    span = unroll * tile.depth
+    whole_steps = length // span * unroll
+    for first in k.range(0, whole_steps, unroll, carry=sums):
+        if upcoming is not None:
+            (upcoming.view(np.uint8) + first * (CACHE_LINE // unroll)).prefetch(2)
+        multiply(first, span)
+    if isinstance(length, Var):
+        for first in k.range(whole_steps, length // tile.depth, carry=sums):
+            multiply(first, tile.depth)
+    elif length % span:
+        multiply(whole_steps, length % span)
+
+
+def unfold(k: Kernel, tile: Tile, sums: Sequence[Var]) -> list[Var]:
+    """Add up the lanes that share a column. Each vector of the result holds `fold` rows."""
+    merged = list(sums)
+    for _ in range(tile.fold.bit_length() - 1):
+        pairs = zip(merged[::2], [*merged[1::2], merged[-1]], strict=False)
+        evens, odds = range(0, 2 * tile.lanes, 2), range(1, 2 * tile.lanes, 2)
+        merged = [a.shuffle(evens, b) + a.shuffle(odds, b) for a, b in pairs]
+    return merged

@@ -1,0 +1,68 @@
+"""Joining neighbouring layers into chains that run band by band."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from strop.backends.cpu.kernels.bands.chain import chain_kernel
+from strop.backends.cpu.kernels.bands.feed import Feed, copy_of
+from strop.backends.cpu.kernels.bands.layers import is_banded, reads_in_place, stage_of
+from strop.backends.cpu.kernels.bands.schedule import Schedule, choose_schedule
+from strop.backends.cpu.kernels.bands.stage import Stage
+from strop.backends.cpu.kernels.kernel import Kernel, Machine
+from strop.graph import Value
+from strop.ops.elementwise import Reinterpret
+from strop.plan.fusion import Group
+
+# Longer chains gain little more, and repeat less often, so that more code must be compiled.
+_LONGEST_CHAIN = 3
+
+Chain = tuple[list[Stage], Schedule]
+
+
+def _can_follow(producer: Stage, consumer: Stage) -> bool:
+    given, taken = producer.geometry, consumer.geometry
+    is_same_image = (given.images, given.y.outputs, given.x.outputs) == (taken.images, taken.y.size, taken.x.size)
+    return is_same_image and not producer.ends_chain
+
+
+def _best_chains(stages: Sequence[Stage], prologue: Group | None, machine: Machine) -> list[Chain]:
+    """The cheapest way to cut a line of stages, each of which is the only reader of the one before."""
+    best: list[tuple[float, list[Chain]]] = [(0.0, [])]
+    for end in range(1, len(stages) + 1):
+        options = []
+        for start in range(max(end - _LONGEST_CHAIN, 0), end):
+            chain, first = list(stages[start:end]), stages[start]
+            feed = prologue if start == 0 else None
+            if feed or not reads_in_place(first):
+                chain.insert(0, Feed(feed or copy_of(first.group.inputs[0]), first.geometry, machine.target))
+            schedule = choose_schedule(chain, machine)
+            options.append((best[start][0] + schedule.cycles, [*best[start][1], (chain, schedule)]))
+        best.append(min(options, key=lambda option: option[0]))
+    return best[-1][1]
+
+
+def chain_steps(
+    groups: Sequence[Group], results: Sequence[Value], machine: Machine
+) -> dict[Group, list[tuple[Kernel, tuple[str, ...]]]]:
+    """The steps that stand for each banded group. A chain's step comes where its last group stood."""
+    readings = Counter([*results, *(value for group in groups for value in group.inputs)])
+    producers = {group.outputs[0]: group for group in groups if len(group.outputs) == 1}
+    lines: dict[Group, tuple[Group | None, list[Stage]]] = {}
+    for group in groups:
+        if group.head is None or not is_banded(group.head) or group.output.type.size == 0:
+            continue
+        stage, source = stage_of(group, machine.target), group.inputs[0]
+        producer = producers.get(source) if readings[source] == 1 else None
+        if producer in lines and _can_follow(lines[producer][1][-1], stage):
+            lines[group] = lines.pop(producer)
+            lines[group][1].append(stage)
+            continue
+        computes = producer and not producer.head and not all(isinstance(n.op, Reinterpret) for n in producer.tail)
+        lines[group] = producer if computes and not reads_in_place(stage) else None, [stage]
+    steps: dict[Group, list[tuple[Kernel, tuple[str, ...]]]] = {}
+    for prologue, stages in lines.values():
+        for chain, schedule in _best_chains(stages, prologue, machine):
+            layers = tuple(dict.fromkeys(layer for stage in chain for layer in stage.group.layers))
+            steps.update({stage.group: [] for stage in chain})
+            steps[chain[-1].group] = [(chain_kernel(chain, schedule, machine), layers)]
+    return steps
