@@ -53,13 +53,13 @@ def rounded(m: Any, x: Any, encoding: Encoding | None) -> Any:
     return m.minimum(m.maximum(m.rint(x * (1 / quantization.scale)), low), high) * quantization.scale
 
 
-def on_dynamic_grid(m: Any, x: Any, low: Any, high: Any, symmetric: bool) -> Any:
-    """`x` rounded to 8 bits over a range that holds `low`, `high` and zero."""
-    low, high = m.minimum(low, 0), m.maximum(high, 0)
+def _dynamic_steps(m: Any, x: Any, symmetric: bool) -> tuple[Any, Any]:
+    """A row rounded to 8 bits over a range that holds all of it and zero: whole steps, and their size."""
+    low, high = m.minimum(m.least(x), 0), m.maximum(m.greatest(x), 0)
     span = m.maximum(high, -low) / 127 if symmetric else (high - low) / 255
     step = m.where(span > 0, span, m.full(span, 1))
     codes = m.rint(x / step)
-    return (codes if symmetric else m.minimum(codes, m.rint(low / step) + 255)) * step
+    return codes if symmetric else m.minimum(codes, m.rint(low / step) + 255), step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,9 +99,10 @@ class Recurrent(Op):
         raise NotImplementedError
 
     def products(self, m: Any, row: Any, matrix: str, parts: range) -> list[Any]:
-        if self.dynamic:
-            row = on_dynamic_grid(m, row, m.least(row), m.greatest(row), self.dynamic == "symmetric")
-        return m.products(row, matrix, parts)
+        if not self.dynamic:
+            return m.products(row, matrix, parts)
+        steps, size = _dynamic_steps(m, row, self.dynamic == "symmetric")
+        return [product * size for product in m.products(steps, matrix, parts)]
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         if len(inputs) != len(self.operands) or (inputs[0].rank, inputs[1].rank) != (3, 2):
@@ -296,7 +297,7 @@ def _real(g: Builder, x: Value) -> Value:
 
 
 def _dynamically_rounded(g: Builder, x: Value, symmetric: bool) -> Value:
-    """`on_dynamic_grid` for each row of a tensor, as nodes."""
+    """Each row of a tensor rounded as by `_dynamic_steps`, in nodes."""
     low = g.clip(g.reduce("min", x, -1, keepdims=True), high=0)
     high = g.relu(g.reduce("max", x, -1, keepdims=True))
     span = g.div(g.elementwise("maximum", high, g.mul(low, -1)), 127) if symmetric else g.div(g.sub(high, low), 255)

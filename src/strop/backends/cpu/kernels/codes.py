@@ -42,21 +42,13 @@ def to_working(k: Kernel, stored: Var, encoding: Encoding) -> Var:
 
 def load_real(k: Kernel, source: Pointer, encoding: Encoding, lanes: int, count: Index | None = None) -> Var:
     """Decoded elements."""
-    working = load_working(k, source, encoding, lanes, count)
+    return to_real(k, source.load(lanes, count), encoding)
+
+
+def to_real(k: Kernel, stored: Var, encoding: Encoding) -> Var:
+    working = to_working(k, stored, encoding)
     with k.late_numbers():
         return working * encoding.quantization.scale if encoding.quantization else working
-
-
-def load_picked(source: Pointer, offsets: Sequence[int], lanes: int) -> Var:
-    """The elements at offsets that lie close together, reading nothing before the lowest or past the highest."""
-    low, span = min(offsets), max(offsets) - min(offsets) + 1
-    if list(offsets) == list(range(low, low + span)):
-        return (source + low).load(lanes, span)
-    # Loads of a power of two are single instructions; the second overlaps the first.
-    width = 1 << span.bit_length() - 1
-    last = (source + low + span - width).load(width) if span > width else None
-    picks = [at - low if at - low < width else at - low + 2 * width - span for at in offsets]
-    return (source + low).load(width).shuffle([*picks, *[-1] * (lanes - len(picks))], last)
 
 
 def widen_half(k: Kernel, half: Var) -> Var:

@@ -1,14 +1,13 @@
 """Chains of pointwise nodes, alone or after a slice, broadcast or transposition."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from strop.backends.cpu.emit import Index, Pointer, Var
-from strop.backends.cpu.kernels.codes import load_picked
 from strop.backends.cpu.kernels.epilogue import Epilogue, Place, broadcast_strides, tail_cycles
 from strop.backends.cpu.kernels.kernel import Family, Kernel, Machine
+from strop.backends.cpu.kernels.shuffles import is_near, load_picked, load_strided, load_transposed
 from strop.backends.cpu.kernels.sweep import (
     ITEM_ELEMENTS,
     Batch,
@@ -26,8 +25,6 @@ from strop.ops.elementwise import Pointwise, Reinterpret
 from strop.ops.movement import Broadcast, Slice, Transpose
 from strop.plan.fusion import Group
 
-_WIDEST_SHUFFLE = 4
-"""Elements up to this far apart are loaded together and shuffled."""
 _BLOCK_BYTES = 128
 _BLOCK_COLUMNS = 128
 
@@ -88,10 +85,6 @@ def _view(group: Group) -> _View:
     return _View(tuple(shape), tuple(each[0] for each in strides), start, columns_axis)
 
 
-def _is_near(stride: Dim, limit: int = _WIDEST_SHUFFLE) -> bool:
-    return isinstance(stride, int) and abs(stride) <= limit
-
-
 class _Mapper:
     """Rows of the output in order, each read from the head's input at a fixed stride."""
 
@@ -100,8 +93,8 @@ class _Mapper:
         lanes, unroll = vector_plan(group, machine.target)
         (*outer, rows, columns), (down, across) = view.shape, view.strides[-2:]
         is_short = isinstance(columns, int) and columns % lanes != 0
-        self.interleaves = down == 1 and not _is_near(across) and _is_near(columns)
-        is_compact = is_short and _is_near(across) and _is_near(down, 2 * int(columns))
+        self.interleaves = down == 1 and not is_near(across) and is_near(columns)
+        is_compact = is_short and is_near(across) and is_near(down, 2 * int(columns))
         if not isinstance(columns, int) and across not in (0, 1):
             lanes, unroll = 1, 1
         self.sweep = Sweep(tuple(outer), rows, columns, lanes, unroll, is_short and (is_compact or self.interleaves))
@@ -138,34 +131,6 @@ class _Mapper:
             return [whole.part(at, lanes) for at in range(0, len(cells), lanes)]
         offsets = [row * int(down) + column * int(across) for row, column in cells]
         return [load_picked(source, offsets[at : at + lanes], lanes) for at in range(0, len(cells), lanes)]
-
-
-def load_strided(k: Kernel, source: Pointer, stride: Dim, lanes: int, count: Index) -> Var:
-    """A vector of elements `stride` apart. Only with a stride of 0 or 1 may `count` be a run-time value."""
-    if stride == 1 or lanes == 1:
-        return source.load(lanes, count)
-    if stride == 0:
-        return source.load().splat(lanes)
-    assert isinstance(count, int)
-    if _is_near(stride):
-        return load_picked(source, [lane * int(stride) for lane in range(count)], lanes)
-    return k.concat([(source + lane * k.size(stride)).load() for lane in range(count)]).part(0, lanes)
-
-
-def load_transposed(k: Kernel, rows: Sequence[Pointer], count: int, lanes: int) -> list[Var]:
-    """`count` vectors, of which the `i`th holds element `i` of each row. `count` elements fill at most a segment.
-
-    The loads already move elements between segments, so that only cheap shuffles within them remain.
-    """
-    side = min(1 << (count - 1).bit_length(), lanes)
-    pieces = [row.load(side, count) for row in rows]
-    pieces += pieces[-1:] * (lanes - len(pieces))
-    vectors, half = [k.concat(pieces[at::side]) for at in range(side)], side // 2
-    woven = [start + lane + other for start in range(0, lanes, side) for lane in range(half) for other in (0, lanes)]
-    for _ in range(half.bit_length()):
-        pairs = zip(vectors[:half], vectors[half:], strict=True)
-        vectors = [a.shuffle([lane + part for lane in woven], b) for a, b in pairs for part in (0, half)]
-    return vectors[:count]
 
 
 def _transpose(group: Group, view: _View, axis: int, machine: Machine) -> Kernel:
@@ -212,7 +177,7 @@ def _transpose(group: Group, view: _View, axis: int, machine: Machine) -> Kernel
 def _generate(group: Group, machine: Machine) -> list[Kernel]:
     view = _view(group)
     mapper = _Mapper(group, view, machine)
-    is_scattered = not _is_near(view.strides[-1]) or (mapper.sweep.lanes == 1 and view.strides[-1] not in (0, 1))
+    is_scattered = not is_near(view.strides[-1]) or (mapper.sweep.lanes == 1 and view.strides[-1] not in (0, 1))
     if is_scattered and 1 in view.strides[:-1] and not (mapper.interleaves and mapper.sweep.wraps):
         return [_transpose(group, view, view.strides.index(1), machine)]
     return [mapper.generate()]

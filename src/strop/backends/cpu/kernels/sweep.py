@@ -6,9 +6,9 @@ from typing import Any
 
 from strop.backends.cpu.emit import Index, Pointer, Var
 from strop.backends.cpu.kernels.epilogue import Place
-from strop.backends.cpu.kernels.kernel import Kernel
+from strop.backends.cpu.kernels.kernel import Kernel, Machine
 from strop.graph import Dim, Shape
-from strop.graph.dims import ceil_div, product
+from strop.graph.dims import ceil_div, product, typical
 
 ITEM_ELEMENTS = 4096
 """About how many cheap elements make a work item: enough to hide the cost of finding it."""
@@ -32,26 +32,45 @@ def offset_of(k: Kernel, indices: Sequence[Index], strides: Sequence[Dim]) -> In
 
 
 def spans(
-    k: Kernel, length: Index, lanes: int, unroll: int = 1, carry: list[Any] | None = None, part: Index | None = None
+    k: Kernel,
+    length: Index,
+    lanes: int,
+    unroll: int = 1,
+    carry: list[Any] | None = None,
+    part: tuple[Index, int] | None = None,
 ) -> Iterator[tuple[Index, list[tuple[int, Index]]]]:
     """Cover `length` elements by batches of vectors: each batch's start, and its vectors' offsets and counts.
 
-    With `part`, only the `ITEM_ELEMENTS` elements of that number are covered.
+    With `part`, a start and a size that are whole batches, only that much is covered.
     """
     step = lanes * unroll
     whole = length - length % step
-    start = 0 if part is None else part * ITEM_ELEMENTS
-    for at in k.range(start, whole if part is None else k.min(whole, start + ITEM_ELEMENTS), step, carry):
+    start, stop = (0, whole) if part is None else (part[0], part[0] + part[1])
+    for at in k.range(start, whole if part is None else k.min(whole, stop), step, carry):
         yield at, [(offset, lanes) for offset in range(0, step, lanes)]
     if step == 1 or (isinstance(length, int) and length == whole):
         return
-    with k.when(part is None or length <= start + ITEM_ELEMENTS, carry):
+    with k.when(part is None or length <= stop, carry):
         if isinstance(length, int):
             rest = length % step
             yield whole, [(offset, min(lanes, rest - offset)) for offset in range(0, rest, lanes)]
         else:
             for at in k.range(whole, length, lanes, carry):
                 yield at, [(0, length - at)]
+
+
+def row_kernel(machine: Machine, name: str, rows: Dim, row_cycles: Dim) -> tuple[Kernel, Iterator[Index]]:
+    """A kernel whose work is independent rows, and the loop over those of a call."""
+    each = max(ITEM_ELEMENTS // 4 // max(typical(row_cycles), 1), 1)
+    k = Kernel(machine, name, items=ceil_div(rows, each), cycles=rows * row_cycles)
+    if k.items == 1:
+        return k, k.range(k.size(rows))
+    return k, k.range(k.begin * each, k.min(k.end * each, k.size(rows)))
+
+
+def as_bits(pointer: Pointer) -> Pointer:
+    """The same elements as unsigned integers, for moving them whatever they are."""
+    return pointer.view(f"u{pointer.dtype.itemsize}")
 
 
 def copy_elements(k: Kernel, source: Pointer | Var, target: Pointer, length: Index) -> None:
@@ -97,6 +116,7 @@ class Sweep:
     """A walk over [*outer, rows, columns], `unroll` vectors at a time.
 
     Short rows are taken several at once. With `wraps`, a vector then runs on from one row into the next.
+    A work item has about `grain` elements.
     """
 
     outer: Shape
@@ -105,10 +125,15 @@ class Sweep:
     lanes: int
     unroll: int = 1
     wraps: bool = False
+    grain: int = ITEM_ELEMENTS
+
+    @property
+    def _item_columns(self) -> int:
+        return -(-max(self.grain, 1) // (self.lanes * self.unroll)) * self.lanes * self.unroll
 
     @property
     def _is_short(self) -> bool:
-        return isinstance(self.columns, int) and self.columns <= ITEM_ELEMENTS
+        return isinstance(self.columns, int) and self.columns <= self._item_columns
 
     @property
     def rows_at_once(self) -> int:
@@ -126,13 +151,13 @@ class Sweep:
 
     @property
     def _item_rows(self) -> int:
-        return max(ITEM_ELEMENTS // int(self.columns) // self.rows_at_once, 1) * self.rows_at_once
+        return max(self.grain // int(self.columns) // self.rows_at_once, 1) * self.rows_at_once
 
     @property
     def _item_shape(self) -> Shape:
         if self._is_short:
             return *self.outer, ceil_div(self.rows, self._item_rows)
-        return *self.outer, self.rows, ceil_div(self.columns, ITEM_ELEMENTS)
+        return *self.outer, self.rows, ceil_div(self.columns, self._item_columns)
 
     @property
     def items(self) -> Dim:
@@ -148,8 +173,9 @@ class Sweep:
                 yield Batch(outer, row, column, [vector[:2] for vector in vectors], places)
 
     def _long_row(
-        self, k: Kernel, row: Index, part: Index | None = None
+        self, k: Kernel, row: Index, block: Index | None = None
     ) -> Iterator[tuple[Index, Index, list[tuple[int, int, Index]]]]:
+        part = None if block is None else (block * self._item_columns, self._item_columns)
         for column, vectors in spans(k, k.size(self.columns), self.lanes, self.unroll, part=part):
             yield row, column, [(0, offset, count) for offset, count in vectors]
 

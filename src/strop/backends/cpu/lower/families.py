@@ -2,8 +2,21 @@
 
 import numpy as np
 
+from strop.backends.cpu.kernels import (
+    assemble,
+    attention,
+    fourier,
+    gather,
+    matmul,
+    normalize,
+    recurrent,
+    reduce,
+    resize,
+    scan,
+    sources,
+    suppress,
+)
 from strop.backends.cpu.kernels import map as map_kernels
-from strop.backends.cpu.kernels import matmul
 from strop.backends.cpu.kernels.kernel import Family
 from strop.backends.cpu.targets import Target
 from strop.graph import Node
@@ -18,6 +31,17 @@ _LAYERS = Family((Contraction, Pool), matmul.generate, lambda node, target: obst
 FAMILIES: tuple[Family, ...] = (
     _LAYERS,
     map_kernels.FAMILY,
+    assemble.FAMILY,
+    attention.FAMILY,
+    fourier.FAMILY,
+    gather.FAMILY,
+    normalize.FAMILY,
+    recurrent.FAMILY,
+    reduce.FAMILY,
+    resize.FAMILY,
+    scan.FAMILY,
+    sources.FAMILY,
+    suppress.FAMILY,
 )
 
 

@@ -1,0 +1,129 @@
+"""Softmax and normalization: each line is shifted and scaled by numbers that are first computed from it."""
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from strop.backends.cpu.emit import Index, Pointer, Var
+from strop.backends.cpu.emit.transcendental import exp_of_negative
+from strop.backends.cpu.kernels import map as map_kernels
+from strop.backends.cpu.kernels.epilogue import Epilogue, Place, columns_axis, tail_cycles
+from strop.backends.cpu.kernels.kernel import Family, Kernel, Machine, declines_but_float32
+from strop.backends.cpu.kernels.lines import SHORT_LINE, Lines, LineSweep, OneLine
+from strop.backends.cpu.kernels.sweep import row_kernel, spans
+from strop.graph import Encoding, Node, TensorType, Value
+from strop.graph.dims import product
+from strop.ops.elementwise import Pointwise
+from strop.ops.reduction import Normalize, Softmax
+from strop.plan.fusion import Group
+
+
+def _scaled(x: Var, op: Softmax) -> Var:
+    return x if op.beta == 1 else x * op.beta
+
+
+def _statistics(lines: Lines, op: Softmax | Normalize, powers: Pointer | None = None) -> list[list[Var]]:
+    """Each line's shift and factor (for a logarithm, its second shift). A softmax leaves its terms in `powers`."""
+    k = lines.k
+    zero = k.full(0, np.float32)
+    if isinstance(op, Normalize):
+        share = 1 / k.index(lines.length).to(np.float32)
+        means = lines.fold(lambda x, _: lines.real(x), operator.add, zero) if op.centre else None
+        means = means and [total * share for total in means]
+
+        def square(stored: Var, _: Index, *mean: Var) -> Var:
+            centred = lines.real(stored) - mean[0] if mean else lines.real(stored)
+            return centred * centred
+
+        squares = lines.fold(square, operator.add, zero, *([means] if means else []))
+        factors = [1 / k.math.sqrt(total * share + op.epsilon) for total in squares]
+        return [means or [zero.splat(factor.lanes) for factor in factors], factors]
+
+    def power(stored: Var, at: Index, top: Var) -> Var:
+        term = exp_of_negative(_scaled(lines.real(stored), op) - top)
+        if powers is not None:
+            (powers + at).store(term)
+        return term
+
+    tops = lines.fold(lambda x, _: _scaled(lines.real(x), op), k.max, k.full(-math.inf, np.float32))
+    totals = lines.fold(power, operator.add, zero, tops)
+    return [tops, [k.math.log(total) if op.log else 1 / total for total in totals]]
+
+
+def _finished(op: Softmax | Normalize, x: Var, shift: Var, factor: Var) -> Var:
+    if isinstance(op, Normalize):
+        return (x - shift if op.centre else x) * factor
+    return _scaled(x, op) - shift - factor if op.log else exp_of_negative(_scaled(x, op) - shift) * factor
+
+
+@dataclass(frozen=True)
+class _Finish(Pointwise):
+    """The second half of `op`, from the input and its lines' statistics."""
+
+    op: Softmax | Normalize
+
+    def apply(self, m: Any, operands: Sequence[Any], inputs: Sequence[Encoding], output: Encoding) -> Any:
+        x, shift, factor = operands
+        result = _finished(self.op, x * inputs[0].quantization.scale if inputs[0].quantization else x, shift, factor)
+        return result / output.quantization.scale if output.quantization else result
+
+
+def _in_two_steps(group: Group, op: Softmax | Normalize, axes: Sequence[int], machine: Machine) -> list[Kernel]:
+    """For lines that are scattered or very short: all statistics, and then a pointwise chain."""
+    assert group.head is not None
+    (x,) = group.head.inputs
+    kind = TensorType([1 if axis in axes else size for axis, size in enumerate(x.shape)])
+    statistics = [Value(kind), Value(kind)]
+    sweep = LineSweep(machine, f"{op.name.lower()} statistics", x, axes, 0, 8 if isinstance(op, Softmax) else 3)
+    for results, places in sweep.results(lambda lines: _statistics(lines, op)):
+        for value, vectors in zip(statistics, results, strict=True):
+            for vector, place in zip(vectors, places, strict=True):
+                (sweep.k.output(value) + sweep.flat_index(place)).store(vector, place.count)
+    finish = Node(_Finish(op), [x, *statistics], group.head.outputs)
+    return [sweep.k, *map_kernels.FAMILY.generate(Group(None, [finish, *group.tail]), machine)]
+
+
+def _line_by_line(group: Group, op: Softmax | Normalize, axis: int, machine: Machine) -> Kernel:
+    """For lines that are the axes from `axis` on: each is finished while it is still in the cache."""
+    assert group.head is not None
+    (x,) = group.head.inputs
+    length, lanes, is_softmax = product(x.shape[axis:]), machine.target.lanes(), isinstance(op, Softmax)
+    cycles = length * ((10 if is_softmax else 4) + tail_cycles(group)) // lanes + 30
+    k, rows = row_kernel(machine, op.name.lower(), product(x.shape[:axis]), cycles)
+    powers = k.scratch(np.float32, length + lanes) if isinstance(op, Softmax) and not op.log else None
+    epilogue = Epilogue(k, group, axis)
+    unroll = 4 if group.output.quantization else 2
+    for row in rows:
+        source = k.input(x) + row * k.size(length)
+        line = OneLine(k, x.encoding, [(length, 1)], lanes, source, 2 if is_softmax else 4)
+        shift, factor = (numbers[0].splat(lanes) for numbers in _statistics(line, op, powers))
+        for at, vectors in spans(k, k.size(length), lanes, unroll):
+            results = [
+                _finished(op, line.real((source + at + offset).load(lanes, count)), shift, factor)
+                if powers is None
+                else (powers + at + offset).load(lanes) * factor
+                for offset, count in vectors
+            ]
+            epilogue.store(results, [Place(row, at + offset, count) for offset, count in vectors])
+    return k
+
+
+def _generate(group: Group, machine: Machine) -> list[Kernel]:
+    assert group.head is not None
+    op, shape = group.head.op, group.output.shape
+    assert isinstance(op, Softmax | Normalize)
+    axes = (op.axis,) if isinstance(op, Softmax) else op.axes
+    first = max((axis + 1 for axis, size in enumerate(shape) if axis not in axes and size != 1), default=0)
+    length = product(shape[first:])
+    are_rows = all(axis >= first or shape[axis] == 1 for axis in axes) and first >= columns_axis(group)
+    are_short = isinstance(length, int) and length <= SHORT_LINE and product(shape[:first]) != 1
+    if are_rows and not are_short:
+        return [_line_by_line(group, op, first, machine)]
+    return _in_two_steps(group, op, axes, machine)
+
+
+FAMILY = Family((Softmax, Normalize), _generate, declines_but_float32)

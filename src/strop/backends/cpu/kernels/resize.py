@@ -1,0 +1,182 @@
+"""Resizing, one output row at a time: input rows are blended first, and then pixels of the blend."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from strop.backends.cpu.emit import Index, Pointer, Var
+from strop.backends.cpu.kernels.codes import load_real, to_real
+from strop.backends.cpu.kernels.epilogue import Epilogue, Place, tail_cycles
+from strop.backends.cpu.kernels.kernel import Family, Kernel, Machine, declines_but_float32, declines_per_axis
+from strop.backends.cpu.kernels.map import vector_plan
+from strop.backends.cpu.kernels.sweep import row_kernel, spans, strides_of, unravel
+from strop.backends.cpu.targets import Target
+from strop.graph import Array, Dim, Node, TensorType, Value
+from strop.graph.dims import ceil_div, is_static, product
+from strop.ops.resize import Resize
+from strop.plan.fusion import Group
+
+_UNROLLED_TAPS = 4
+
+
+@dataclass(frozen=True)
+class _Table:
+    """Along one axis, the int32 indices and the weights of each output element's taps."""
+
+    indices: Value
+    weights: Value
+    taps: int
+
+
+def _constant(array: Array) -> Value:
+    return Value(TensorType(array.shape, array.dtype), constant=array)
+
+
+def _table(op: Resize, axis: int, old: Dim, new: Dim, machine: Machine, steps: list[Kernel]) -> _Table:
+    """A constant table, or one that a step added to `steps` fills in."""
+    if isinstance(old, int) and isinstance(new, int):
+        indices, weights = op.table(axis, old, new)
+        return _Table(_constant(indices.astype(np.int32)), _constant(weights), indices.shape[1])
+    reach = op.reach(axis, old, new)
+    taps = max(2 * reach, 1)
+    table = _Table(Value(TensorType((new, taps), np.int32)), Value(TensorType((new, taps))), taps)
+    steps.append(k := Kernel(machine, "resize table"))
+    for at in k.range(k.size(new)):
+        numbers = (k.index(number).to(np.float32) for number in (at, k.size(old), k.size(new)))
+        for tap, (index, weight) in enumerate(op.taps(k.math, axis, *numbers, reach)):
+            inside = k.min(k.math.cast(index, np.int32), k.index(k.size(old) - 1).to(np.int32))
+            (k.output(table.indices) + at * taps + tap).store(inside)
+            (k.output(table.weights) + at * taps + tap).store(weight)
+    return table
+
+
+def _blend(k: Kernel, weights: Pointer, taps: int, load: Callable[[Index], list[Var]]) -> list[Var]:
+    """The sum over taps of each tap's vectors times its weight."""
+    first = weights.load()
+    totals = [vector * first for vector in load(0)]
+    for tap in range(1, taps) if taps <= _UNROLLED_TAPS else k.range(1, taps, carry=totals):
+        weight = (weights + tap).load()
+        totals[:] = [k.fma(vector, weight, total) for vector, total in zip(load(tap), totals, strict=True)]
+    return totals
+
+
+class _Resizer:
+    def __init__(self, group: Group, op: Resize, tables: Sequence[_Table], machine: Machine) -> None:
+        assert group.head is not None
+        self.op, self.tables, (self.x,) = op, tables, group.head.inputs
+        self.copies = op.mode == "nearest"
+        self.keeps_codes = self.copies and group.head.output.encoding == self.x.encoding
+        self.shape = group.output.shape
+        self.lanes, unroll = vector_plan(group, machine.target)
+        if not self.keeps_codes:
+            self.lanes = min(self.lanes, machine.target.lanes())
+        self.unroll = 4 if group.output.quantization else max(unroll, 2)
+        vectors = self.shape[-2] * ceil_div(self.shape[-1], self.lanes)
+        cycles = vectors * (1 + tables[-1].taps + tail_cycles(group))
+        self.k, self.rows = row_kernel(machine, "resize", product(self.shape[:-2]), cycles)
+        self.epilogue = Epilogue(self.k, group)
+
+    def generate(self) -> Kernel:
+        k, (width, channels) = self.k, map(self.k.size, self.shape[-2:])
+        is_narrow = isinstance(channels, int) and 2 * channels <= self.lanes
+        for row in self.rows:
+            indices = unravel(k, row, self.shape[:-2])
+            line = self._nearest_row(indices) if self.copies else self._blended_row(indices)
+            for at, count in k.tiles(width, self.lanes // int(channels) if is_narrow else 1):  # type: ignore[arg-type]
+                if not is_narrow:
+                    for start, vectors in self._channel_spans(channels):
+                        results = self._pixel(line, [*indices[1:], at], start, vectors, self.lanes)
+                        self.epilogue.store(results, [Place(row * width + at, start + a, n) for a, n in vectors])
+                    continue
+                assert isinstance(channels, int)
+                lanes, whole = 1 << (channels - 1).bit_length(), [(0, channels)]
+                pixels = [self._pixel(line, [*indices[1:], at + each], 0, whole, lanes)[0] for each in range(count)]
+                joined = k.concat([pixel.part(0, channels) for pixel in pixels]).part(0, self.lanes)
+                self.epilogue.store([joined], [Place(row * width + at, 0, count * channels)])
+        return k
+
+    def _channel_spans(self, channels: Index) -> Iterator[tuple[Index, Sequence[tuple[int, Index]]]]:
+        """A last, partial vector moves back to overlap the one before it, where there is one."""
+        for start, vectors in spans(self.k, channels, self.lanes, self.unroll):
+            if isinstance(channels, int) and channels >= self.lanes:
+                vectors = [(at + int(count) - self.lanes, self.lanes) for at, count in vectors]  # type: ignore[arg-type]
+            yield start, vectors
+
+    def _nearest_row(self, indices: Sequence[Index]) -> Pointer:
+        k, strides = self.k, strides_of(self.x.shape)
+        source = k.input(self.x) + indices[0] * k.size(strides[0])
+        for table, index, stride in zip(self.tables, indices[1:], strides[1:], strict=False):
+            source += (k.input(table.indices) + index).load().to(np.int64) * k.size(stride)
+        return source
+
+    def _blended_row(self, indices: Sequence[Index]) -> Pointer:
+        k, strides, tables, lanes = self.k, strides_of(self.x.shape), self.tables[:-1], self.k.target.lanes()
+        taps, length = int(product(table.taps for table in tables)), product(self.x.shape[-2:])
+        offsets, weights = k.scratch(np.int64, taps), k.scratch(np.float32, taps)
+        for tap in k.range(taps):
+            offset, weight = k.index(indices[0] * k.size(strides[0])), k.full(1, np.float32)
+            picks = unravel(k, tap, [table.taps for table in tables])
+            for table, index, pick, stride in zip(tables, indices[1:], picks, strides[1:], strict=False):
+                entry = index * table.taps + pick
+                offset += (k.input(table.indices) + entry).load().to(np.int64) * k.size(stride)
+                weight *= (k.input(table.weights) + entry).load()
+            (offsets + tap).store(offset)
+            (weights + tap).store(weight)
+        line = k.scratch(np.float32, length + lanes)
+        for start, vectors in spans(k, k.size(length), lanes, 2):
+
+            def load(tap: Index, start: Index = start, vectors: Sequence[tuple[int, Index]] = vectors) -> list[Var]:
+                source = k.input(self.x) + (offsets + tap).load() + start
+                return [load_real(k, source + at, self.x.encoding, lanes, count) for at, count in vectors]
+
+            for (at, _), total in zip(vectors, _blend(k, weights, taps, load), strict=True):
+                (line + start + at).store(total)
+        return line
+
+    def _pixel(
+        self, line: Pointer, position: Sequence[Index], start: Index, vectors: Sequence[tuple[int, Index]], lanes: int
+    ) -> list[Var]:
+        k, table = self.k, self.tables[-1]
+        entry = position[-1] * table.taps
+
+        def load(tap: Index) -> list[Var]:
+            source = line + (k.input(table.indices) + entry + tap).load().to(np.int64) * k.size(self.shape[-1]) + start
+            return [(source + at).load(lanes, count if self.copies else None) for at, count in vectors]
+
+        if self.copies:
+            results = [x if self.keeps_codes else to_real(k, x, self.x.encoding) for x in load(0)]
+        else:
+            results = _blend(k, k.input(table.weights) + entry, table.taps, load)
+        if self.op.coordinates != "tf_crop_and_resize":
+            return results
+        is_outside = k.full(False, bool)
+        for axis, sizes in enumerate(zip(self.x.shape[1:-1], self.shape[1:-1], strict=True)):
+            at, old, new = (k.index(number).to(np.float32) for number in (position[axis], *map(k.size, sizes)))
+            place = self.op.position(k.math, axis, at, old, new)
+            is_outside |= (place < 0) | (place > old - 1)
+        return [k.select(is_outside, self.op.outside, result) for result in results]
+
+
+def _generate(group: Group, machine: Machine) -> list[Kernel]:
+    assert group.head is not None
+    op, steps = group.head.op, list[Kernel]()
+    assert isinstance(op, Resize)
+    sizes = enumerate(zip(group.head.inputs[0].shape[1:-1], op.size, strict=True))
+    tables = [_table(op, axis, old, new, machine, steps) for axis, (old, new) in sizes]
+    return [*steps, _Resizer(group, op, tables, machine).generate()]
+
+
+def _declines(node: Node, target: Target) -> str | None:
+    op, (x,) = node.op, node.inputs
+    assert isinstance(op, Resize)
+    if not op.size:
+        return "it has no spatial axes"
+    if op.antialias and not is_static((*x.shape[1:-1], *op.size)):
+        return "antialiasing needs fixed sizes"
+    if op.coordinates == "tf_crop_and_resize" and op.mode == "nearest" and x.dtype != np.float32:
+        return "nearest cropping needs float32"
+    return (declines_per_axis if op.mode == "nearest" else declines_but_float32)(node, target)
+
+
+FAMILY = Family((Resize,), _generate, _declines)
