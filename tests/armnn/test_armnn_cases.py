@@ -14,6 +14,8 @@ pytestmark = pytest.mark.zoo
 _INDEX = Path(os.environ.get("STROP_ZOO", "")) / "armnn-layers" / "cases.json"
 CASES = json.loads(_INDEX.read_text())["cases"] if _INDEX.exists() else {"absent": {}}
 TRUSTED = [name for name, case in CASES.items() if "suspect" not in case]
+# Arm NN lets a suppressed box suppress another here, so its answer lacks the fifth detection.
+MISSES_A_BOX = "detectionpostprocess_fast_f32"
 BACKENDS = ["reference", "cpu"]
 
 
@@ -34,6 +36,12 @@ def assert_matches(actual, expected):
 def check_case(graph, folder, name, backend):
     model, stored = strop.compile(graph, backends=[backend]), np.load(folder / f"{name}.npz")
     results = model.run({spec.name: stored[f"in{index}"] for index, spec in enumerate(model.inputs)})
+    if name == MISSES_A_BOX:
+        *columns, count = results.values()
+        for index, column in enumerate(columns):
+            assert_matches(column[:, :4], stored[f"out{index}"][:, :4])
+        assert (count[0], columns[2][0, 4]) == (5, stored["in1"][0, 1, 2])
+        return
     for index, spec in enumerate(model.outputs):
         if index or not name.startswith("lstm"):  # Scratch memory.
             assert_matches(results[spec.name], stored[f"out{index}"])

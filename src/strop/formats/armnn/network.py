@@ -73,3 +73,8 @@ def data_type_of(encoding: Encoding) -> str:
         if dtype == encoding.dtype:
             return name
     raise UnsupportedError(f"Arm NN has no {encoding.dtype} tensors")
+
+
+def is_scaled_integer(encoding: Encoding) -> bool:
+    """A Signed32 tensor with a scale, which matters only where it is a bias or is dequantized."""
+    return encoding.quantization is not None and encoding.dtype.itemsize > 2

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from strop.formats.armnn.layers import MAPPERS, Call
-from strop.formats.armnn.network import Info, Record, Slot
+from strop.formats.armnn.layers.arithmetic import SOFTMAX_CODES
+from strop.formats.armnn.network import Info, Record, Slot, is_scaled_integer
 from strop.formats.base import Layer, Reader
 from strop.formats.source import ReadOptions
-from strop.graph import Encoding, Graph, ModelError, Quantization, Value
+from strop.graph import Encoding, Graph, ModelError, Value
 from strop.ops import Builder
 
 # These copy bytes, so another scale on the output changes what the codes mean.
 _COPYING = ("Reshape", "Permute", "Transpose", "Slice", "StridedSlice", "Pad", "DepthToSpace", "ReverseV2")
 _SCALED_INTEGER_READERS = ("Convolution2d", "Convolution3d", "DepthwiseConvolution2d", "FullyConnected", "Dequantize")
-_SOFTMAX_CODES = Encoding(np.uint8, Quantization(1 / 256))
 
 
 def to_graph(records: Sequence[Record], options: ReadOptions) -> Graph:
@@ -81,7 +81,7 @@ class _NetworkReader(Reader[Slot]):
             raise ModelError(f"{record.kind} {record.name!r} has no output {key.output}")
         info = record.outputs[key.output]
         if record.kind == "Softmax" and info.encoding.dtype == np.uint8:
-            return info._replace(encoding=_SOFTMAX_CODES)  # As Arm NN's Optimize does.
+            return info._replace(encoding=SOFTMAX_CODES)  # As Arm NN's Optimize does.
         return info
 
     def stored(self, key: Slot) -> Value:
@@ -122,7 +122,7 @@ class _NetworkReader(Reader[Slot]):
             if shape is not None and None not in shape and value.shape == self.declared(record.inputs[index]).shape:
                 value = self.g.reshape(value, shape)
             value = _as_declared(self.g, value, Info(None, encoding), copying=True)
-        if _is_scaled_integer(value.encoding) and record.kind not in _SCALED_INTEGER_READERS:
+        if is_scaled_integer(value.encoding) and record.kind not in _SCALED_INTEGER_READERS:
             return self.g.reinterpret(value, Encoding(value.dtype))
         return value
 
@@ -156,11 +156,6 @@ def _as_declared(g: Builder, value: Value, info: Info, copying: bool) -> Value:
         return value
     if copying and value.dtype == encoding.dtype:
         return g.reinterpret(value, encoding)
-    if not encoding.is_real or _is_scaled_integer(encoding):
+    if not encoding.is_real or is_scaled_integer(encoding):
         return g.reinterpret(g.cast(value, encoding.dtype), encoding)
     return g.convert(value if value.encoding.is_real else g.cast(value, np.float32), encoding)
-
-
-def _is_scaled_integer(encoding: Encoding) -> bool:
-    """A Signed32 tensor with a scale, which matters only where it is a bias or is dequantized."""
-    return encoding.quantization is not None and encoding.dtype.itemsize > 2

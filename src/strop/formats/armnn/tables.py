@@ -74,9 +74,17 @@ class Decoder:
         return [item["data"] for item in items] if kind == "UintVector" else items
 
 
+class _Encoder(flatbuffers.Builder):  # type: ignore[misc]
+    """Stores an array once however many layers hold it, as the steps of an unrolled sequence do."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.arrays: dict[int, int] = {}
+
+
 def encode(name: str, record: Mapping[str, Any]) -> bytes:
     """A whole buffer. A union's value is its table's name and its record; missing fields keep their defaults."""
-    builder = flatbuffers.Builder()
+    builder = _Encoder()
     try:
         builder.Finish(_add_table(builder, name, record), b"ARMN")
     except flatbuffers.builder.BuilderSizeError:
@@ -84,7 +92,7 @@ def encode(name: str, record: Mapping[str, Any]) -> bytes:
     return bytes(builder.Output())
 
 
-def _add_table(builder: flatbuffers.Builder, name: str, record: Mapping[str, Any]) -> int:
+def _add_table(builder: _Encoder, name: str, record: Mapping[str, Any]) -> int:
     given = [(slot, field) for slot, field in enumerate(fields(name)) if record.get(field.name) is not None]
     offsets = {
         slot: _add_object(builder, field.type, record[field.name])
@@ -100,7 +108,7 @@ def _add_table(builder: flatbuffers.Builder, name: str, record: Mapping[str, Any
     return builder.EndObject()
 
 
-def _add_inline(builder: flatbuffers.Builder, slot: int, field: Field, value: Any) -> None:
+def _add_inline(builder: _Encoder, slot: int, field: Field, value: Any) -> None:
     if field.type == "pair":
         builder.Prep(4, 8)
         builder.PrependUint32(value[1])
@@ -112,13 +120,16 @@ def _add_inline(builder: flatbuffers.Builder, slot: int, field: Field, value: An
         builder.PrependSlot(_FLAGS[field.type], slot, value, field.default)
 
 
-def _add_object(builder: flatbuffers.Builder, kind: str, value: Any) -> int:
+def _add_object(builder: _Encoder, kind: str, value: Any) -> int:
     if kind == "string":
         return builder.CreateString(value)
     if kind == "union":
         return _add_table(builder, *value)
     if kind.startswith("array"):
-        return builder.CreateNumpyVector(np.ascontiguousarray(value).reshape(-1).view(f"i{kind[-1]}"))
+        if id(value) not in builder.arrays:
+            bits = np.ascontiguousarray(value).reshape(-1).view(f"i{kind[-1]}")
+            builder.arrays[id(value)] = builder.CreateNumpyVector(bits)
+        return builder.arrays[id(value)]
     if not kind.startswith("["):
         return _add_table(builder, kind, value)
     if (element := kind[1:-1]) in _FLAGS:
@@ -128,5 +139,3 @@ def _add_object(builder: flatbuffers.Builder, kind: str, value: Any) -> int:
     for item in reversed(items):
         builder.PrependUOffsetTRelative(item)
     return builder.EndVector()
-
-

@@ -44,6 +44,7 @@ OPERATIONS = {
 }
 _LAYER_FUNCTIONS = UNARY_LAYERS | BINARY_LAYERS | {"Equal": "equal", "Greater": "greater"}
 _LARGEST_ADJOINT = 16
+SOFTMAX_CODES = Encoding(np.uint8, Quantization(1 / 256))
 
 
 @maps(*UNARY_LAYERS, "ElementwiseUnary")

@@ -8,19 +8,21 @@ from strop.graph import Array, Bindings, Node, TensorType, Undecided, Value
 from strop.ops.custom import Custom, is_registered
 from strop.ops.detection import DetectionSettings, detection_post_process
 
+DETECTION_FIELDS = {
+    "classes": "NumClasses",
+    "max_detections": "MaxDetections",
+    "score_threshold": "NmsScoreThreshold",
+    "iou_threshold": "NmsIouThreshold",
+    "classes_per_detection": "MaxClassesPerDetection",
+    "detections_per_class": "DetectionsPerClass",
+    "regular_nms": "UseRegularNms",
+}
+
 
 @maps("DetectionPostProcess", inputs=2)
 def _detection_post_process(c: Call) -> list[Value]:
-    settings = DetectionSettings(
-        classes=c.d.NumClasses,
-        max_detections=c.d.MaxDetections,
-        score_threshold=c.d.NmsScoreThreshold,
-        iou_threshold=c.d.NmsIouThreshold,
-        scales=(c.d.ScaleY, c.d.ScaleX, c.d.ScaleH, c.d.ScaleW),
-        classes_per_detection=c.d.MaxClassesPerDetection,
-        detections_per_class=c.d.DetectionsPerClass,
-        regular_nms=c.d.UseRegularNms,
-    )
+    fields = {name: getattr(c.d, field) for name, field in DETECTION_FIELDS.items()}
+    settings = DetectionSettings(scales=(c.d.ScaleY, c.d.ScaleX, c.d.ScaleH, c.d.ScaleW), **fields)
     return detection_post_process(c.g, c.x, c.inputs[1], c.constant("Anchors"), settings)
 
 
