@@ -12,7 +12,7 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, lru_cache
 from typing import TypeAlias
 
 from strop.graph.errors import Undecided
@@ -21,6 +21,8 @@ Bindings: TypeAlias = dict[str, int]
 
 LARGEST_SYMBOL = 2**31 - 1
 _fresh_numbers = itertools.count()
+# Layer after layer does the same arithmetic on the same few expressions.
+_remembered = lru_cache(maxsize=4096)
 
 
 def _guarded_quotient(a: int, b: int) -> int:
@@ -101,11 +103,10 @@ class Expr:
         return frozenset(found)
 
     def __add__(self, other: Dim) -> Dim:
-        return _collect([*self.terms.items(), *_terms(other).items()])
+        return _sum(self, other)
 
     def __mul__(self, other: Dim) -> Dim:
-        pairs = itertools.product(self.terms.items(), _terms(other).items())
-        return _collect((tuple(sorted(a + b, key=repr)), x * y) for (a, x), (b, y) in pairs)
+        return _product(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -176,12 +177,24 @@ def _collect(terms: Iterable[tuple[Monomial, int]]) -> Dim:
     return Expr(total) if any(total.keys()) else total.get((), 0)
 
 
+@_remembered
+def _sum(left: Dim, right: Dim) -> Dim:
+    return _collect([*_terms(left).items(), *_terms(right).items()])
+
+
+@_remembered
+def _product(left: Dim, right: Dim) -> Dim:
+    pairs = itertools.product(_terms(left).items(), _terms(right).items())
+    return _collect((tuple(sorted(a + b, key=repr)), x * y) for (a, x), (b, y) in pairs)
+
+
 def _call(function: str, left: Dim, right: Dim) -> Dim:
     atom = Call(function, left, right)
     low, high = atom.bounds
     return low if low == high else Expr({(atom,): 1})
 
 
+@_remembered
 def _floordiv(numerator: Dim, divisor: Dim) -> Dim:
     if isinstance(divisor, Expr):
         exact = _exact_quotient(numerator, divisor)
@@ -225,6 +238,7 @@ def _exact_quotient(numerator: Dim, divisor: Expr) -> Dim | None:
     return quotient
 
 
+@_remembered
 def bounds(dim: Dim) -> tuple[int, int]:
     """Limits that the dimension cannot pass, whatever its symbols are."""
     return _bounds(dim, 3) if isinstance(dim, Expr) else (dim, dim)
@@ -299,7 +313,7 @@ def symbols_of(dims: Iterable[Dim]) -> set[str]:
 
 def substitute(dim: Dim, values: Mapping[str, Dim]) -> Dim:
     """The dimension with the named symbols replaced; an integer once all are."""
-    if not isinstance(dim, Expr):
+    if not isinstance(dim, Expr) or not values:
         return dim
     total: Dim = 0
     for atoms, factor in dim.terms.items():
@@ -321,6 +335,7 @@ def evaluate(dim: Dim, bindings: Mapping[str, int]) -> int:
     return int(substitute(dim, bindings))
 
 
+@_remembered
 def typical(dim: Dim, size: int = 256) -> int:
     """A stand-in for a symbolic size, for cost models only."""
     return max(evaluate(dim, dict.fromkeys(dim.symbols, size)), 1) if isinstance(dim, Expr) else dim

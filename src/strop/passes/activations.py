@@ -87,7 +87,7 @@ def _times(inner: Pattern, number: float) -> Either:
 
 def _gated(gate: Pattern) -> Match:
     """`x * gate`, where either may be scaled by a number."""
-    return Match("mul", _scaled("x", "input"), _scaled(gate, "gate"))
+    return Match("mul", _scaled(gate, "gate"), _scaled("x", "input"))
 
 
 def _activation(g: Rewriter, function: str, x: Value, factor: float, numbers: dict[str, float]) -> Value | None:

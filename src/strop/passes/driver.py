@@ -12,6 +12,7 @@ from strop.passes.patterns import Kind, Match, Replacement, Rule, is_kind, kind_
 # A sweep rewrites its own replacements at once, so another finds only what falling use counts allow.
 _MOST_SWEEPS = 8
 _LARGEST_COMPARED_CONSTANT = 64
+_MOST_CREDITED_LAYERS = 128  # Keeps the merging of a very long chain linear.
 
 
 class Rewriter(Builder):
@@ -102,6 +103,7 @@ class Rewriter(Builder):
         # Readers wrap a layer in moves of its name, which must not spread that name to its neighbours.
         credited = [gone for gone in removed[::-1] if not isinstance(gone.op, Transpose | Reshape | Reinterpret)]
         layers = tuple(dict.fromkeys(name for gone in (*credited, node) for name in gone.layers))
+        layers = layers[:_MOST_CREDITED_LAYERS]
         for added in self.nodes:
             if added.layers == node.layers:
                 added.layers = layers

@@ -6,6 +6,7 @@ number matches a constant that holds just that number.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -59,7 +60,8 @@ def kind_of(node: Node) -> Kind:
     return type(node.op)
 
 
-def is_kind(kind: Kind, wanted: Sequence[Kind]) -> bool:
+@functools.cache
+def is_kind(kind: Kind, wanted: tuple[Kind, ...]) -> bool:
     cls = Elementwise if isinstance(kind, str) else kind
     return any(kind == one if isinstance(one, str) else issubclass(cls, one) for one in wanted)
 
