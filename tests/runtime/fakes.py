@@ -12,6 +12,7 @@ class Picky:
 
     def declines(self, node):
         kind = node.op.function if isinstance(node.op, Elementwise) else node.op.name
+        kind = "mul" if kind == "square" else kind  # What the optimizer makes of x * x.
         return None if kind in self.accepted else f"no {kind} here"
 
     def compile(self, graph):

@@ -1,10 +1,10 @@
 """What a backend supplies."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, runtime_checkable
 
-from strop.graph import Array, Bindings, Graph, Node
+from strop.graph import Array, Bindings, Dim, Graph, Node
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,10 @@ class Step:
     backend: str
     kernel: str
     declined: str = ""
+    multiply_adds: Dim = field(default=0, repr=False)
+    bytes_moved: Dim = field(default=0, repr=False)
+    is_integer: bool = field(default=False, repr=False)
+    """Whether the multiply-adds are on integers. These three are for the profiler, and a backend may leave them."""
 
 
 class Executable(Protocol):
@@ -46,6 +50,22 @@ class Timed(Protocol):
 
     def time(self, sources: Sequence[Array], bindings: Bindings, seconds: Array) -> list[Array]:
         """`run`, adding the time of each of `steps` to `seconds`."""
+        ...
+
+
+@runtime_checkable
+class Direct(Protocol):
+    """An executable that can take a whole call, with no Python between the caller and its code."""
+
+    def shortcuts(self, inputs: Sequence[str], outputs: Sequence[str]) -> tuple[Callable[..., Any], Callable[..., Any]]:
+        """`(*inputs, *states)` and `(feeds, *states)` functions with the results of `Model.__call__` and `Model.run`.
+
+        They return None unless the arrays are contiguous, of the right dtypes, and of shapes that were learnt.
+        """
+        ...
+
+    def learn(self, sources: Sequence[Array], bindings: Bindings) -> None:
+        """Let the shortcuts take sources of these shapes, which the runtime has checked."""
         ...
 
 

@@ -13,7 +13,7 @@ from strop.formats.source import ReadOptions, Source, SourceLike
 from strop.graph import Array, Graph, InputError, ModelError, StropError, UnsupportedError
 from strop.graph.verify import verify
 
-__all__ = ["ReadOptions", "Source", "read", "read_source", "replace_file", "save"]
+__all__ = ["ReadOptions", "Source", "read", "read_options", "read_source", "replace_file", "save"]
 
 _WRITTEN = ("onnx", "armnn")
 
@@ -31,8 +31,18 @@ def read(
     `shapes` fixes input shapes by name, where a string is a size left open. `inputs` and `outputs`
     cut the graph at any named tensors. `signature` picks one of a TFLite model's entry points.
     """
-    options = ReadOptions(_checked_shapes(shapes), _names(inputs), _names(outputs), signature)
+    options = read_options(shapes, inputs, outputs, signature)
     return read_source(Source.open(source), options)
+
+
+def read_options(
+    shapes: Mapping[str, Sequence[int | str]] | None = None,
+    inputs: str | Iterable[str] | None = None,
+    outputs: str | Iterable[str] | None = None,
+    signature: str | None = None,
+) -> ReadOptions:
+    """The options of `read`, checked."""
+    return ReadOptions(_checked_shapes(shapes), _names(inputs), _names(outputs), signature)
 
 
 def read_source(source: Source, options: ReadOptions) -> Graph:

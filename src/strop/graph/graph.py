@@ -112,6 +112,10 @@ class Graph:
     def __repr__(self) -> str:
         return f"<Graph of {len(self.nodes)} nodes from {list(self.inputs)} to {list(self.outputs)}>"
 
+    def __getstate__(self) -> dict[str, Any]:
+        # Nodes first, or pickle would follow the outputs' producers as deep as the graph is.
+        return {"nodes": self.nodes, **self.__dict__}
+
     @property
     def sources(self) -> list[Value]:
         """What a call starts from: inputs, then states."""

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from strop.graph import Array, Expr, InputError, TensorType
+from strop.graph import Array, Expr, InputError, Shape, TensorType
 
 
 def _as_array(name: str, given: Any) -> Array:
@@ -88,11 +88,11 @@ def check_shape(name: str, shape: tuple[int, ...], tensor: TensorType) -> None:
         raise InputError(f"input {name!r} takes shape {list(tensor.shape)}, got {list(shape)}{_hint(shape, tensor)}")
 
 
-def check_buffer(name: str, buffer: Any, result: Array) -> None:
+def check_buffer(name: str, buffer: Any, dtype: np.dtype[Any], shape: Shape) -> None:
     """Refuse a buffer that cannot take this output."""
-    wanted = f"{result.dtype}{list(result.shape)}"
+    wanted = f"{dtype}{list(shape)}"
     if not isinstance(buffer, np.ndarray) or not buffer.flags.writeable:
         received = "a read-only array" if isinstance(buffer, np.ndarray) else type(buffer).__name__
         raise InputError(f"out[{name!r}] must be a writable NumPy array of {wanted}, got {received}")
-    if (buffer.dtype, buffer.shape) != (result.dtype, result.shape):
+    if (buffer.dtype, buffer.shape) != (dtype, shape):
         raise InputError(f"out[{name!r}] must be {wanted}, got {buffer.dtype}{list(buffer.shape)}")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
+from strop.backends.cpu.native.system import default_threads
 from strop.backends.protocol import Backend, Executable, Options, Step
 from strop.graph import Array, Bindings, Expr, InputError, TensorType
 from strop.graph.conditions import Condition
@@ -41,9 +42,12 @@ class Settings:
             raise InputError(f"precision must be one of {', '.join(PRECISIONS)}, got {self.precision!r}")
 
     @property
-    def options(self) -> Options:
-        from strop.backends.cpu.native.cores import default_threads
+    def is_portable(self) -> bool:
+        """Whether what these settings compile to is plain data, and depends on nothing but Strop and the CPU."""
+        return self.debug is None and all(backend in ("cpu", "reference") for backend in self.backends)
 
+    @property
+    def options(self) -> Options:
         return Options(int(self.threads or default_threads()), self.target, self.precision, self.device)
 
 
@@ -59,6 +63,7 @@ class Compiled:
     specialize_on: tuple[str, ...]
     executable: Executable | None
     steps: list[Step]
+    threads: int
 
     def bind(self, shapes: Shapes) -> Bindings:
         """The symbols' values for inputs of these shapes, which have the right ranks and fixed sizes."""

@@ -30,10 +30,11 @@ def prepare(graph: Graph, backends: Sequence[Backend], precision: str) -> Graph:
 
 
 def compile_graph(graph: Graph, settings: Settings) -> Compiled:
-    backends = create_backends(settings.backends, settings.options)
+    options = settings.options
+    backends = create_backends(settings.backends, options)
     executable, steps = None, []
     if not graph.is_deferred:
-        original, graph = graph, prepare(graph, backends, settings.options.precision)
+        original, graph = graph, prepare(graph, backends, options.precision)
         check_all_taken(graph, backends)
         executable, steps = _compile(graph, backends, settings.debug)
         graph = replace(graph, metadata=original.metadata, specialize_on=original.specialize_on)
@@ -46,6 +47,7 @@ def compile_graph(graph: Graph, settings: Settings) -> Compiled:
         graph.specialize_on,
         executable,
         steps,
+        options.threads,
     )
 
 

@@ -6,11 +6,15 @@ import os
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from strop.graph import Array, InputError, RunError
+from strop.backends.protocol import Step
+from strop.graph import Array, Bindings, InputError, RunError
+from strop.graph.dims import substitute
 from strop.runtime import pipeline
 from strop.runtime.arrays import check_buffer, to_input
 from strop.runtime.compiled import Compiled
@@ -37,17 +41,31 @@ class Model:
         self.inputs = [TensorInfo.of(name, tensor) for name, tensor in general.inputs.items()]
         self.outputs = [TensorInfo.of(name, tensor) for name, tensor in general.outputs.items()]
         self.metadata = general.metadata
+        self.threads = general.threads
         self._variants = variants
         self._general = general
-        self._states: list[Array] = []
+        self._has_state = bool(general.initial_states)
+        self._in_order, self._by_name = variants.in_order, variants.by_name
+        self._states = [np.array(initial, order="C") for initial in general.initial_states]
         self._lock = threading.RLock()
         _models.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        with self._lock:
+            return Model, (self._variants,), {"_states": [state.copy() for state in self._states]}
 
     def __repr__(self) -> str:
         return f"<Model from {list(self._general.inputs)} to {list(self._general.outputs)}>"
 
     def __call__(self, *arrays: Any) -> Any:
         """The outputs for inputs in their order: one array, or a tuple of several."""
+        if self._has_state:
+            with self._lock:
+                result = self._in_order(*arrays, *self._states)
+        else:
+            result = self._in_order(*arrays)
+        if result is not None:
+            return result
         if len(arrays) != len(self.inputs):
             raise InputError(f"the model takes {self._wanted()}, got {len(arrays)} array(s)")
         results = self._execute(*self._select(arrays))
@@ -55,27 +73,50 @@ class Model:
 
     def run(self, feeds: Mapping[str, Any], *, out: Mapping[str, Array] | None = None) -> dict[str, Array]:
         """The outputs by name, as new arrays or in the buffers of `out`."""
-        names = self._general.outputs
-        if out is not None and not (isinstance(out, Mapping) and out.keys() <= names.keys()):
-            raise InputError(f"out must be a dict with some of the outputs {list(names)}, got {_keys(out)}")
-        results = dict(zip(names, self._execute(*self._select(self._ordered(feeds))), strict=True))
-        for name, buffer in (out or {}).items():
-            check_buffer(name, buffer, results[name])
-            buffer[...] = results[name]
-            results[name] = buffer
-        return results
+        if out is not None:
+            return self._run_into(feeds, out)
+        if self._has_state:
+            with self._lock:
+                results = self._by_name(feeds, *self._states)
+        else:
+            results = self._by_name(feeds)
+        if results is not None:
+            return results
+        return dict(zip(self._general.outputs, self._execute(*self._select(self._ordered(feeds))), strict=True))
 
-    def time_steps(self, feeds: Mapping[str, Any]) -> list[tuple[Any, float]]:
+    def _run_into(self, feeds: Mapping[str, Any], out: Mapping[str, Array]) -> dict[str, Array]:
+        outputs = self._general.outputs
+        if not (isinstance(out, Mapping) and out.keys() <= outputs.keys()):
+            raise InputError(f"out must be a dict with some of the outputs {list(outputs)}, got {_keys(out)}")
+        for name, buffer in out.items():
+            # Before the call where possible, so that a mistake does not use up a step of the state.
+            if self._general.executable is not None and outputs[name].is_static:
+                check_buffer(name, buffer, outputs[name].dtype, outputs[name].shape)
+        results = self.run(feeds)
+        for name, buffer in out.items():
+            check_buffer(name, buffer, results[name].dtype, results[name].shape)
+            buffer[...] = results[name]
+        return {**results, **out}
+
+    def time_steps(self, feeds: Mapping[str, Any]) -> list[tuple[Step, float]]:
         """Run once, and give each record of `explain` with the seconds that its step took."""
         compiled, arrays, bindings = self._select(self._ordered(feeds))
         seconds = np.zeros(len(compiled.steps))
         self._execute(compiled, arrays, bindings, seconds)
-        return list(zip(compiled.steps, seconds.tolist(), strict=True))
+        steps = [
+            replace(
+                step,
+                multiply_adds=substitute(step.multiply_adds, bindings),
+                bytes_moved=substitute(step.bytes_moved, bindings),
+            )
+            for step in compiled.steps
+        ]
+        return list(zip(steps, seconds.tolist(), strict=True))
 
     def reset(self) -> None:
         """Put a recurrent model's state back to how it starts."""
         with self._lock:
-            self._states = []
+            self._states = [np.array(initial, order="C") for initial in self._general.initial_states]
 
     def stream(self) -> Model:
         """A handle with the same calls and code, and a fresh state of its own."""
@@ -95,7 +136,7 @@ class Model:
             raise InputError(f"run takes a dict with the model's {self._wanted()}, got {_keys(feeds)}")
         return [feeds[name] for name in names]
 
-    def _select(self, given: Sequence[Any]) -> tuple[Compiled, list[Array], dict[str, int]]:
+    def _select(self, given: Sequence[Any]) -> tuple[Compiled, list[Array], Bindings]:
         pairs = zip(self._general.inputs.items(), given, strict=True)
         arrays = [to_input(name, array, tensor) for (name, tensor), array in pairs]
         compiled, bindings = self._variants.select(arrays)
@@ -106,18 +147,21 @@ class Model:
         return compiled, arrays, bindings
 
     def _execute(
-        self, compiled: Compiled, arrays: list[Array], bindings: dict[str, int], seconds: Array | None = None
+        self, compiled: Compiled, arrays: list[Array], bindings: Bindings, seconds: Array | None = None
     ) -> list[Array]:
         assert compiled.executable is not None
-        try:
-            if not compiled.initial_states:
-                return pipeline.run(compiled.executable, arrays, bindings, seconds)
-            with self._lock:
+        with self._lock if compiled.initial_states else nullcontext():
+            if compiled.initial_states:
                 if _layout(self._states) != _layout(compiled.initial_states):
                     self._states = [np.array(initial, order="C") for initial in compiled.initial_states]
-                return pipeline.run(compiled.executable, [*arrays, *self._states], bindings, seconds)
-        except MemoryError as error:
-            raise RunError(f"there is not enough memory for this call: {error}") from None
+                arrays = [*arrays, *self._states]
+            try:
+                results = pipeline.run(compiled.executable, arrays, bindings, seconds)
+            except MemoryError as error:
+                raise RunError(f"there is not enough memory for this call: {error}") from None
+        if compiled is self._general and self._variants.direct:
+            self._variants.direct.learn(arrays, bindings)
+        return results
 
 
 def _layout(arrays: Sequence[Array]) -> list[Any]:

@@ -1,77 +1,101 @@
 """Choosing what runs a call: the model as compiled, or a version specialized for these inputs."""
 
+import pickle
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
-from strop.graph import Array, Bindings, Graph, InputError, ModelError
+from strop.backends.cpu.native.system import FORK_GATE
+from strop.backends.protocol import Direct
+from strop.graph import Array, Bindings, InputError, ModelError, UnsupportedError
+from strop.runtime import cache
 from strop.runtime.arrays import check_shape
 from strop.runtime.compiled import Compiled, Settings, Shapes
+from strop.runtime.origins import Origin
 
 MAX_VARIANTS = 16
 _MAX_KNOWN_SHAPES = 256
 
-Specializer = Callable[[dict[str, tuple[int, ...]], dict[str, Array]], Graph]
 T = TypeVar("T")
 
 
-def _recent(cache: dict[Any, T], key: Hashable, limit: int, make: Callable[[], T]) -> T:
+def _recent(recent: dict[Any, T], key: Hashable, limit: int, make: Callable[[], T]) -> T:
     """A least-recently-used lookup. It takes no lock, which a fork could leave held; a race only repeats work."""
-    found = cache.pop(key, None)
-    cache[key] = found = make() if found is None else found
-    if len(cache) > limit:
-        cache.pop(next(iter(list(cache))), None)
+    found = recent.pop(key, None)
+    recent[key] = found = make() if found is None else found
+    if len(recent) > limit:
+        recent.pop(next(iter(list(recent))), None)
     return found
 
 
-class Variants:
-    """`specialize` makes the graph for concrete inputs; it is None where no call can need that."""
+def _decline(*arguments: Any) -> None:
+    return None
 
-    def __init__(self, general: Compiled, settings: Settings, specialize: Specializer | None) -> None:
-        self.general = general
-        self.settings = settings
-        self.specialize = specialize
+
+class Variants:
+    """The compiled forms of one model, which all its streams share.
+
+    `in_order` and `by_name` are the shortcuts of `Direct`, or stand-ins that always decline.
+    """
+
+    def __init__(self, origin: Origin, settings: Settings, general: Compiled | None = None) -> None:
+        self.origin, self.settings = origin, settings
+        with FORK_GATE:
+            self.general = general = general or origin.compile(settings, {}, {})
         self._known: dict[Shapes, Bindings] = {}
         self._special: dict[Hashable, Compiled] = {}
+        self.direct = general.executable if isinstance(general.executable, Direct) else None
+        self.in_order, self.by_name = (
+            self.direct.shortcuts(list(general.inputs), list(general.outputs)) if self.direct else (_decline, _decline)
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The compiled form is pickled apart, so that a machine that cannot use it never unpacks it.
+        compiled = pickle.dumps(self.general, protocol=5) if self.settings.is_portable else None
+        return _restore, (self.origin, self.settings, cache.machine_identity(), compiled)
 
     def select(self, arrays: Sequence[Array]) -> tuple[Compiled, Bindings]:
         """What runs these inputs, and their symbols' values."""
         shapes = tuple([array.shape for array in arrays])
-        general = self.general
+        compiled, objection = self.general, None
         if (bindings := self._known.get(shapes)) is not None:
-            return general, dict(bindings)
-        objection = None
-        if general.executable is not None:
-            for (name, tensor), shape in zip(general.inputs.items(), shapes, strict=True):
+            return compiled, dict(bindings)
+        if compiled.executable is not None:
+            for (name, tensor), shape in zip(compiled.inputs.items(), shapes, strict=True):
                 check_shape(name, shape, tensor)
-            bindings = general.bind(shapes)
-            objection = general.objection(shapes, bindings)
-            if objection is None and all(bindings.values()):
-                return general, dict(_recent(self._known, shapes, _MAX_KNOWN_SHAPES, lambda: bindings))
-        named = dict(zip(general.inputs, arrays, strict=True))
-        values = {name: named[name] for name in general.specialize_on}
-        key = (shapes, *(array.tobytes() for array in values.values()))
-        special = _recent(self._special, key, MAX_VARIANTS, lambda: self._compile(shapes, values, objection))
-        return special, {}
+            bound = compiled.bind(shapes)
+            objection = compiled.objection(shapes, bound)
+            if objection is None and all(bound.values()):
+                return compiled, dict(_recent(self._known, shapes, _MAX_KNOWN_SHAPES, lambda: bound))
+        named = dict(zip(compiled.inputs, arrays, strict=True))
+        while True:  # Knowing some inputs may show that the contents of more are needed.
+            values = {name: named[name] for name in compiled.specialize_on}
+            key = (shapes, *((name, array.tobytes()) for name, array in values.items()))
+            compiled = _recent(self._special, key, MAX_VARIANTS, partial(self._compile, shapes, values, objection))
+            if compiled.executable is not None:
+                return compiled, {}
 
     def _compile(self, shapes: Shapes, values: dict[str, Array], objection: str | None) -> Compiled:
-        from strop.runtime.compiler import compile_graph
-
         named = dict(zip(self.general.inputs, shapes, strict=True))
-        described = ", ".join(f"{name!r} {list(shape)}" for name, shape in named.items())
         try:
-            if self.specialize is None:
-                raise ModelError("its sizes cannot be worked out")
-            graph = self.specialize(named, {name: array.copy() for name, array in values.items()})
-            special = compile_graph(graph, self.settings)
-            if special.executable is None:
-                raise ModelError("its sizes stay undecided")
-            if failure := special.objection(shapes, {}):
+            with FORK_GATE:
+                special = self.origin.compile(self.settings, named, {name: x.copy() for name, x in values.items()})
+            if special.executable is not None and (failure := special.objection(shapes, {})):
                 raise ModelError(failure)
         except ModelError as error:
+            described = ", ".join(f"{name!r} {list(shape)}" for name, shape in named.items())
             raise InputError(f"the model cannot run on inputs of shapes {described}: {objection or error}") from None
+        if special.executable is None and set(special.specialize_on) <= values.keys():
+            raise UnsupportedError(special.metadata.get("deferred", "the model's sizes cannot be worked out"))
         return special
 
     @property
     def latest(self) -> Compiled:
         """The general version; for a deferred model, the one that ran last."""
         return self.general if self.general.executable else [self.general, *self._special.values()][-1]
+
+
+def _restore(origin: Origin, settings: Settings, identity: str, compiled: bytes | None) -> Variants:
+    with FORK_GATE:
+        is_usable = compiled is not None and identity == cache.machine_identity()
+        return Variants(origin, settings, pickle.loads(compiled) if compiled and is_usable else None)

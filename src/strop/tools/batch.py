@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 
 import strop
-from strop.backends.cpu.native.cores import default_threads
+from strop.backends.cpu.native.system import default_threads
 from strop.formats.source import is_hub_address, locate
 from strop.graph import InputError, StropError
 from strop.tools.images import Preprocessing
