@@ -1,0 +1,103 @@
+"""Every kernel family but products and pools, on every target, against the reference backend."""
+
+import numpy as np
+import pytest
+
+from strop.backends.cpu.backend import CpuBackend
+from strop.backends.cpu.targets.catalog import choose_target, runs_here
+from strop.backends.protocol import Options
+from strop.graph import RunError
+from strop.ops import Builder
+from strop.ops.attention import attention
+from strop.ops.indexing import GatherElements, ScatterND
+from strop.ops.random import Random
+from strop.ops.resize import Resize, resize, resize_image
+from tests.cpu import kernel_cases
+from tests.cpu.harness import check, compute, every_target
+
+# The other targets differ from these only in their integer multiply-adds.
+DISTINCT = ("avx512", "avx2", "neon", "generic")
+
+
+def _check_draws(family, target, seeds):
+    for seed in seeds:
+        graph, arrays, options = kernel_cases.draw(family, seed)
+        try:
+            check(graph, arrays, target, **options)
+        except AssertionError as error:
+            error.add_note(f"seed {seed}: {[(node.op, node.inputs) for node in graph.nodes]}")
+            raise
+
+
+@pytest.mark.parametrize("target", list(every_target()))
+@pytest.mark.parametrize("family", kernel_cases.FAMILIES)
+def test_matches_reference(family, target):
+    first = 10 * sum(target.name.encode())
+    is_under_qemu = target.architecture == "aarch64" and not runs_here(target)
+    _check_draws(family, target, range(first, first + (1 if is_under_qemu else 2)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", list(every_target(DISTINCT)))
+@pytest.mark.parametrize("family", kernel_cases.FAMILIES)
+def test_matches_reference_on_more_cases(family, target):
+    first = 10 * sum(target.name.encode()) + 2
+    _check_draws(family, target, range(first, first + 12))
+
+
+def _run(build, *arrays):
+    g = Builder()
+    inputs = [g.input(f"x{at}", array.shape, array.dtype) for at, array in enumerate(arrays)]
+    return compute(g.build(build(g, *inputs)), arrays, choose_target(None))
+
+
+@pytest.mark.parametrize(
+    "index", [np.int64(3), np.int64(-4), np.int32(1_000_000), np.int64(-(2**63)), np.uint64(2**64 - 1)]
+)
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda g, x, at: g.gather(x, at),
+        lambda g, x, at: g.apply(GatherElements(0), x, at),
+        lambda g, x, at: g.apply(ScatterND(), x, g.unsqueeze(at, 0), g.constant([1.0])),
+    ],
+)
+def test_an_index_outside_its_axis_is_an_error(build, index):
+    with pytest.raises(RunError, match="outside an axis of 3 elements"):
+        _run(build, np.zeros(3, np.float32), np.array([index]))
+
+
+def test_resize_keeps_its_conventions():
+    row = np.array([1, 2, 3], np.float32).reshape(1, 3, 1)
+    (nearest,) = _run(lambda g, x: resize(g, x, Resize((6,), rounding="floor")), row)
+    assert nearest.ravel().tolist() == [1, 1, 1, 2, 2, 3]
+    (linear,) = _run(lambda g, x: resize_image(g, x, (4,), "linear", half_pixel=True), row[:, :2] * 4 - 4)
+    assert linear.ravel().tolist() == [0, 1, 3, 4]
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("function", ["max", "min"])
+def test_nan_wins_an_extreme(function, axis):
+    (found,) = _run(lambda g, x: g.reduce(function, x, axis), np.where(np.eye(41), np.nan, 1).astype(np.float32))
+    assert np.isnan(found).all()
+
+
+@pytest.mark.parametrize("shape", [(2**22, 1), (2**19, 8)])
+def test_long_sums_stay_accurate(shape):
+    (mean,) = _run(lambda g, x: g.reduce("mean", x, 0), np.full(shape, 0.1, np.float32))
+    np.testing.assert_allclose(mean, 0.1, rtol=2e-5)
+
+
+def test_a_key_masked_by_the_lowest_float_is_ignored():
+    q, k, v = np.random.default_rng(0).standard_normal((3, 1, 9, 2, 8), np.float32)
+    mask = np.where(np.arange(9) < 5, 0, np.finfo(np.float32).min).astype(np.float32)
+    np.testing.assert_allclose(*_run(attention, q, k, v, mask), *_run(attention, q, k[:, :5], v[:, :5]), atol=1e-6)
+
+
+def test_unseeded_noise_is_fresh_and_normal():
+    g = Builder()
+    graph = g.build([g.apply(Random("normal", (100_000,))) for _ in range(2)])
+    executable = CpuBackend(Options()).compile(graph)
+    draws = np.array([*executable.run([], {}), *executable.run([], {})])
+    np.testing.assert_allclose(np.cov(draws), np.eye(4), atol=0.03)
+    np.testing.assert_allclose([draws.mean(), (draws**4).mean()], [0, 3], atol=0.1)
