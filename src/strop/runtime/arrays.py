@@ -9,11 +9,14 @@ from strop.graph import Array, Expr, InputError, Shape, TensorType
 
 def _as_array(name: str, given: Any) -> Array:
     try:
-        if hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray):
-            return np.from_dlpack(given)
-        return np.asarray(given)
+        is_foreign = hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray | np.generic)
+        array = np.from_dlpack(given) if is_foreign else np.asarray(given)
     except (TypeError, ValueError, BufferError, RuntimeError, OverflowError) as error:
         raise InputError(f"input {name!r} cannot be read as an array from {type(given).__name__}: {error}") from None
+    if array.dtype.kind in "OSU":
+        hint = "; Model.run takes inputs by name" if isinstance(given, dict) else ""
+        raise InputError(f"input {name!r} takes an array of numbers, got {type(given).__name__}{hint}")
+    return array
 
 
 def _is_float(dtype: np.dtype[Any]) -> bool:
@@ -25,7 +28,7 @@ def _advice(tensor: TensorType) -> str:
         return f"convert it with x.astype(np.{tensor.dtype}) if that is what you mean"
     low, high = tensor.encoding.code_range
     codes = f"np.rint(x / {quantization.scale:.9g}) + {quantization.zero_point}"
-    return f"quantize real values with np.clip({codes}, {low}, {high}).astype(np.{tensor.dtype})"
+    return f"for codes use x.astype(np.{tensor.dtype}), and quantize real values with np.clip({codes}, {low}, {high}).astype(np.{tensor.dtype})"
 
 
 def _converted(name: str, array: Array, tensor: TensorType, is_typed: bool) -> Array:
@@ -36,9 +39,8 @@ def _converted(name: str, array: Array, tensor: TensorType, is_typed: bool) -> A
     if _is_float(wanted) and (_is_float(given) or (given.kind in "iu" and not is_typed)):
         with np.errstate(over="ignore"):
             return array.astype(wanted, order="C")
-    # Codes of the other signedness are almost surely meant for another zero point.
-    other_codes = tensor.quantization is not None and given.itemsize == wanted.itemsize
-    if wanted.kind in "iub" and given.kind in "iub" and not other_codes:
+    # Integers of another type may be real values, or codes for another zero point.
+    if wanted.kind in "iub" and given.kind in "iub" and not (tensor.quantization and is_typed):
         converted = array.astype(wanted, order="C")
         if np.array_equal(converted, array):
             return converted
