@@ -171,6 +171,18 @@ class Emitter:
             vector = combine(vector.part(0, half), vector.part(half, half))
         return vector
 
+    def pin(self, vectors: Sequence[Var], constraint: str) -> list[Var]:
+        """The same vectors, computed in registers of this class before any later load is made."""
+        if len(vectors) == 1:
+            (x,) = vectors
+            return [self.define(f'call {x.type} asm sideeffect "", "={constraint},0"({x})', x.dtype, x.lanes)]
+        record = "{" + ", ".join(x.type for x in vectors) + "}"
+        constraints = ",".join([f"={constraint}"] * len(vectors) + [str(at) for at in range(len(vectors))])
+        held = self.define(f'call {record} asm sideeffect "", "{constraints}"({", ".join(map(str, vectors))})', INDEX)
+        return [
+            self.define(f"extractvalue {record} {held.ref}, {at}", x.dtype, x.lanes) for at, x in enumerate(vectors)
+        ]
+
     def local(self, dtype: DTypeLike, count: int) -> Pointer:
         """A small array on the stack."""
         dtype = np.dtype(dtype)

@@ -17,6 +17,8 @@ CACHE_LINE = 64
 _MOST_ROWS = 10
 # Two multiply pipes of latency four need this many independent sums.
 _SUMS_IN_FLIGHT = 8
+# A row with no more multiply-adds than this is not a loop.
+_MOST_UNROLLED = 110
 
 
 @dataclass(frozen=True)
@@ -49,13 +51,15 @@ class Tile:
     def step_cycles(self, target: Target) -> float:
         sums = self.rows * self.vectors
         loads = self.vectors + self.rows / (4 if target.multiplies_by_lane else 1)
-        return max(sums, loads, _SUMS_IN_FLIGHT) / 2 + loads / 8
+        stalled = _SUMS_IN_FLIGHT if self.dot.is_fused else 0
+        return max(max(sums, stalled) * self.dot.cycles, loads / 2) + loads / 20
 
     def fits(self, target: Target) -> bool:
-        sums = self.rows * self.vectors + self.dot.spare_registers
+        sums = self.rows * self.vectors
         if target.multiplies_by_lane:  # A vector of each row stays live, and a pair of weights.
             return sums + self.rows + 2 <= target.registers
-        return sums + (self.vectors if self.rows > 1 else 1) + 1 <= target.registers
+        products = 0 if self.dot.is_fused else self.vectors - 1
+        return sums + products + (self.vectors if self.rows > 1 else 1) + 1 <= target.registers
 
 
 def tile_cycles(tile: Tile, target: Target, rows: int, columns: int, steps: int) -> float:
@@ -119,10 +123,10 @@ def accumulate(
     With `may_overread`, a last partial step reads on, which is right only for integers. One line from
     `upcoming` on is prefetched per iteration.
     """
-    dot, vector_length = tile.dot, tile.lanes * tile.dot.depth
+    instructions, dot, vector_length = k.target.instructions, tile.dot, tile.lanes * tile.dot.depth
     by_lane = k.target.multiplies_by_lane and tile.fold == 1
     unit = np.dtype(f"u{dot.data.itemsize * dot.depth}") if dot.depth > 1 else dot.data
-    unroll = k.target.lanes(unit) if by_lane else 4 if len(sums) * (1 + dot.spare_registers) <= 12 else 2
+    unroll = k.target.lanes(unit) if by_lane else 4 if len(sums) * (1 if dot.is_fused else 1.5) <= 12 else 2
 
     def data(source: Pointer, steps: int, count: int) -> Var:
         """`count` elements, and zeros up to whole steps."""
@@ -138,17 +142,21 @@ def accumulate(
         sources = [row + first * tile.depth for row in rows]
         held = [data(source, steps, count).part(0, unroll) for source in sources] if by_lane else []
         for step in range(steps):
-            vectors = [(panel + step * tile.step_elements).load(vector_length) for panel in panels]
-            order = [(row, vector) for row in range(len(rows)) for vector in range(len(vectors))]
-            spread: dict[int, Var] = {}
-            for row, vector in sorted(order, key=lambda pair: pair[1]) if by_lane else order:
-                if row not in spread:
-                    at, left = step * tile.depth, min(count - step * tile.depth, tile.depth)
-                    some = held[row].shuffle([step] * tile.lanes) if by_lane else data(sources[row] + at, 1, left)
-                    spread[row] = some.splat(tile.lanes).view(dot.data)
-                slot = row * len(vectors) + vector
-                sums[slot] = k.target.instructions.dot(k, dot, sums[slot], spread[row], vectors[vector])
+            vectors = [(panel + step * tile.step_elements).load(vector_length).to(dot.weights) for panel in panels]
+            if by_lane:
+                spread = [some.shuffle([step] * tile.lanes).view(dot.data) for some in held]
+                for at, vector in enumerate(vectors):
+                    for row, slot in enumerate(range(at, len(sums), len(vectors))):
+                        sums[slot] = instructions.dot(k, dot, sums[slot], spread[row], vector)
+                continue
+            for row, source in enumerate(sources):
+                some = data(source + step * tile.depth, 1, min(count - step * tile.depth, tile.depth))
+                line = slice(row * len(vectors), (row + 1) * len(vectors))
+                sums[line] = instructions.dot_row(k, dot, sums[line], some.splat(tile.lanes).view(dot.data), vectors)
 
+    if isinstance(length, int) and ceil_div(length, tile.depth) * len(sums) <= _MOST_UNROLLED and not by_lane:
+        multiply(0, length)
+        return
     span = unroll * tile.depth
     whole_steps = length // span * unroll
     for first in k.range(0, whole_steps, unroll, carry=sums):

@@ -23,12 +23,17 @@ class Dot:
     weights: np.dtype[Any]
     sums: np.dtype[Any]
     depth: int
-    spare_registers: int = 0
-    """Needed for the products, where multiplying and adding are separate instructions."""
+    is_fused: bool = True
+    """False where multiplying and adding are separate instructions."""
 
     @staticmethod
-    def of(data: DTypeLike, weights: DTypeLike, sums: DTypeLike, depth: int, spare_registers: int = 0) -> Dot:
-        return Dot(np.dtype(data), np.dtype(weights), np.dtype(sums), depth, spare_registers)
+    def of(data: DTypeLike, weights: DTypeLike, sums: DTypeLike, depth: int, *, is_fused: bool = True) -> Dot:
+        return Dot(np.dtype(data), np.dtype(weights), np.dtype(sums), depth, is_fused)
+
+    @property
+    def cycles(self) -> float:
+        """Per vector, at full rate."""
+        return 0.5 if self.is_fused else 0.625
 
 
 FLOAT32_DOT = Dot.of(np.float32, np.float32, np.float32, 1)
@@ -44,6 +49,10 @@ class Instructions:
         products = data.to(dot.sums) * weights.to(dot.sums)
         parts = [products.shuffle(range(start, products.lanes, dot.depth)) for start in range(dot.depth)]
         return sums + sum(parts[1:], parts[0])
+
+    def dot_row(self, k: Emitter, dot: Dot, sums: Sequence[Var], data: Var, weights: Sequence[Var]) -> list[Var]:
+        """One row of a register tile."""
+        return [self.dot(k, dot, total, data, vector) for total, vector in zip(sums, weights, strict=True)]
 
     def round(self, k: Emitter, x: Var) -> Var:
         """float32 to int32, ties to even. Exact below 2**22; larger numbers keep their sign and stay large."""

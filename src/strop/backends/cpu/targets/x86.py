@@ -1,5 +1,6 @@
 """x86-64: AVX2 and AVX-512, with and without the VNNI dot products."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -33,6 +34,17 @@ class X86Instructions(Instructions):
             name = "vpdpbusd" if dot.depth == 4 else "vpdpwssd"
             return k.call(f"llvm.x86.avx512.{name}.{32 * sums.lanes}", sums, sums, data, weights)
         return sums + k.call(_intrinsic("pmadd.wd", sums), sums, data, weights)
+
+    def dot_row(self, k: Emitter, dot: Dot, sums: Sequence[Var], data: Var, weights: Sequence[Var]) -> list[Var]:
+        if not self._fits(sums[0]):
+            return super().dot_row(k, dot, sums, data, weights)
+        if not dot.is_fused:  # All products and then all sums keep more pipes busy than taking turns.
+            products = [k.call(_intrinsic("pmadd.wd", sums[0]), sums[0], data, vector) for vector in weights]
+            row = [total + product for total, product in zip(sums, k.pin(products, "v"), strict=True)]
+        else:
+            row = super().dot_row(k, dot, sums, data, weights)
+        # Left alone, LLVM loads ahead and regroups sums until a full tile spills.
+        return k.pin(row, "v")
 
     def round(self, k: Emitter, x: Var) -> Var:
         if not self._fits(x):
@@ -78,7 +90,7 @@ AVX2 = Target(
     features=("avx2", "fma", "f16c", "bmi2"),
     vector_bytes=32,
     registers=16,
-    integer_dots=(Dot.of(np.int16, np.int16, np.int32, 2, spare_registers=1),),
+    integer_dots=(Dot.of(np.int16, np.int16, np.int32, 2, is_fused=False),),
     instructions=X86Instructions(32, has_vnni=False),
 )
 AVX2_VNNI = replace(

@@ -54,7 +54,7 @@ class Depthwise(WindowStage):
         self.multiply_adds_per_pixel = products.weights.size
         self.settle(target)
         # Beside the sums live the weights of one line of taps, and the loads being interleaved.
-        free = target.registers - dot.spare_registers - self.depth * (min(self.along.taps, 3) + 1)
+        free = target.registers - (not dot.is_fused) - self.depth * (min(self.along.taps, 3) + 1)
         self.longest_strip = max(min(free // self.depth, 8), 1)
 
     def sum_lanes(self) -> int:

@@ -99,7 +99,7 @@ class Sink:
         self._width = k.size(geometry.x.outputs)
         self._first_row = image * k.size(geometry.y.outputs)
 
-    def place(self, y: Index, x: Index, channel: Index, count: int, *, further: int = 0, offset: int = 0) -> Place:
+    def place(self, y: Index, x: Index, channel: Index, count: int, further: int = 0, offset: int = 0) -> Place:
         """`count` channels of a pixel. Constant displacements, in pixels and channels, are cheaper kept apart."""
         pixel = (self._first_row + y) * self._width + x
         shift = further * self._channels + offset

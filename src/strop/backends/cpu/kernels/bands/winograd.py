@@ -134,7 +134,7 @@ class Winograd(Stage):
     def cycles(self, rows: int) -> float:
         geometry, tiles, tile = self.geometry, typical(self._tiles(rows)), self._tile_for(rows)
         steps = ceil_div(geometry.channels, tile.depth)
-        products = 0.9 * tile_cycles(tile, self.target, tiles, geometry.output_channels, steps)
+        products = tile_cycles(tile, self.target, tiles, geometry.output_channels, steps)
         vectors = (geometry.channels / tile.depth + geometry.output_channels) / tile.lanes
         return self.positions * (products + 3.0 * tiles * vectors)
 
