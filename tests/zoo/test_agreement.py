@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from PIL import Image, ImageDraw
 
 import strop
 from benchmarks.engines import ENGINES, HOME, Options, outputs_of
@@ -26,6 +27,17 @@ def for_each(entries):
     return pytest.mark.parametrize("entry", entries, ids=lambda entry: entry.name)
 
 
+def feeds_for(entry, seed=0, **extents):
+    """Typical inputs. The text detector gets text: on noise it gives only the rounding of a saturated sigmoid."""
+    feeds = entry.feeds(seed, **extents)
+    if entry.task == "OCR text detection":
+        (noise,) = feeds.values()
+        page = Image.new("L", noise.shape[:1:-1], "white")
+        ImageDraw.Draw(page).text((8, 8), "Words to find\non two lines", "black", font_size=22)
+        noise[...] = 0.1 * noise + np.asarray(page) / 255 * 1.8 - 0.9
+    return feeds
+
+
 def assert_floats_agree(path, entry, calls):
     ours, theirs = (ENGINES[name].load(path, Options(threads=2)) for name in ("strop", HOME[entry.format]))
     for feeds in calls:
@@ -37,12 +49,12 @@ def assert_floats_agree(path, entry, calls):
 @for_each(FLOAT)
 def test_float_model_agrees(zoo, entry):
     # A second call shows whether state is kept as the home engine keeps it.
-    assert_floats_agree(zoo(entry.file), entry, [entry.feeds(seed) for seed in range(2)])
+    assert_floats_agree(zoo(entry.file), entry, [feeds_for(entry, seed) for seed in range(2)])
 
 
 @for_each(FREE_SIZED)
 def test_float_model_agrees_at_another_size(zoo, entry):
-    assert_floats_agree(zoo(entry.file), entry, [entry.feeds(**OTHER_EXTENTS)])
+    assert_floats_agree(zoo(entry.file), entry, [feeds_for(entry, **OTHER_EXTENTS)])
 
 
 @for_each(QUANTIZED)

@@ -22,6 +22,7 @@ COMMANDS = {
     "export": "Compile a model into a library for C programs.",
     "batch": "Run a model over a folder, here or on a Ray cluster.",
     "cache": "Show or clear the cache of compiled models.",
+    "devices": "List or tune the OpenCL devices of the gpu backend.",
 }
 
 
