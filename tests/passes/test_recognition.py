@@ -25,6 +25,12 @@ def _keras_layer_norm(g, x):
     return g.add(g.mul(x, factor), g.sub(weights(g, 8), g.mul(_mean(g, x), factor)))
 
 
+def _flax_layer_norm(g, x):
+    mean, mean_square = (g.unsqueeze(g.mul(g.reduce("sum", y, -1), 1 / 8), -1) for y in (x, g.mul(x, x)))
+    variance = g.elementwise("maximum", 0, g.sub(mean_square, g.mul(mean, mean)))
+    return g.mul(g.sub(x, mean), g.mul(g.elementwise("rsqrt", g.add(variance, 1e-6)), weights(g, 8)))
+
+
 def _rms_norm(g, x):
     return g.mul(x, g.div(1, g.elementwise("sqrt", g.add(_mean(g, g.mul(x, x)), 1e-6))))
 
@@ -62,6 +68,7 @@ SPELLINGS = {
     "inverse": (lambda g, x: g.elementwise("pow", x, np.float32([[[-1]]])), ["Reciprocal"]),
     "torch layer norm": (_torch_layer_norm, ["Normalize"]),
     "keras layer norm": (_keras_layer_norm, ["Normalize", "Mul", "Add"]),
+    "flax layer norm": (_flax_layer_norm, ["Normalize", "Mul"]),
     "rms norm": (_rms_norm, ["Normalize"]),
     "softmax": (_softmax, ["Softmax"]),
 }
@@ -111,3 +118,35 @@ def test_attention_across_sequences_with_scaled_operands():
     shares = g.softmax(g.matmul(g.mul(q, 0.7), g.mul(g.transpose(k, (0, 2, 1)), 0.7)))
     found = names(checked(g, g.move_axis(g.matmul(shares, v), 0, 1)))
     assert found == ["MatMul", "MatMul", "Slice", "Slice", "Attention"]
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_attention_with_heads_merged_into_the_batch(masked):
+    g = Builder()
+    x = g.input("x", ("n", "t", 8))
+    n, t, _ = x.shape
+    projections = g.mul(_float_dense(g, x), 0.5), _float_dense(g, x), _float_dense(g, x)
+    q, k, v = (g.reshape(g.move_axis(g.reshape(y, (n, t, 2, 4)), 2, 1), (-1, t, 4)) for y in projections)
+    scores = g.matmul(q, g.move_axis(k, 1, 2))
+    if masked:
+        scores = g.reshape(g.add(g.reshape(scores, (n, 2, t, t)), g.input("mask", (n, 1, t, t))), scores.shape)
+    y = g.move_axis(g.reshape(g.matmul(g.softmax(scores), v), (n, 2, t, 4)), 1, 2)
+    assert names(checked(g, y)) == ["MatMul", "Slice", "Slice", "Slice", "Attention"]
+
+
+def test_attention_from_a_packed_projection_with_zeros_for_masked_rows():
+    g = Builder()
+    x = g.input("x", ("n", 3, 8))
+    packed = g.transpose(g.reshape(g.matmul(x, weights(g, 8, 24)), (-1, 3, 3, 2, 4)), (2, 0, 3, 1, 4))
+    q, k, v = (g.gather(packed, g.constant(index)) for index in range(3))
+    mask = np.float32([[0, 0, -np.inf], [-np.inf] * 3, [0, 0, 0]])
+    shares = g.softmax(g.add(g.matmul(q, g.move_axis(k, 2, 3)), mask))
+    y = g.move_axis(g.matmul(g.where(g.elementwise("is_nan", shares), 0, shares), v), 1, 2)
+    assert names(checked(g, y)) == ["MatMul", "Slice", "Slice", "Slice", "Attention"]
+
+
+def test_attention_whose_shares_are_an_output_stays_apart():
+    g = Builder()
+    x = g.input("x", (2, 3, 4))
+    shares = g.softmax(g.matmul(x, g.move_axis(x, 1, 2)))
+    assert "Attention" not in names(checked(g, [g.matmul(shares, x), shares]))

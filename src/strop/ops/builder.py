@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from strop.graph import Dim, Encoding, ModelError, Value
-from strop.graph.conditions import broadcast
-from strop.graph.dims import ceil_div, maximum, minimum, product
+from strop.graph.conditions import at_least, broadcast
+from strop.graph.dims import LARGEST_SYMBOL, bounds, ceil_div, maximum, minimum, product
+from strop.graph.limits import MAX_TENSOR_BYTES
 from strop.ops.assembler import Assembler
 from strop.ops.contraction import Conv, ConvTranspose, MatMul
 from strop.ops.elementwise import Cast, Elementwise, Reinterpret
@@ -20,6 +21,8 @@ from strop.ops.window import Pads, same_pads
 Operand: TypeAlias = "Value | float | np.ndarray[Any, Any]"
 Axes: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = "str | Sequence[Sequence[Dim]]"
+
+_HUGE_INDEX = 10**9
 
 
 def positive_axis(axis: int, rank: int) -> int:
@@ -140,6 +143,8 @@ class Builder(Assembler):
             if step == 0:
                 raise ModelError("a slice's step cannot be 0")
             size = x.shape[axis]
+            if step == 1 and start in (None, 0) and self._is_past_the_end(stop, size):
+                continue
             low, high = (0, size) if step > 0 else (-1, size - 1)
             first, last = (
                 default if end is None else minimum(maximum(end + size if end < 0 else end, low), high)
@@ -149,6 +154,16 @@ class Builder(Assembler):
             starts[axis], steps[axis], shape[axis] = first, step if count != 1 else 1, count
         whole = tuple(shape) == x.shape and set(steps) <= {1}
         return x if whole else self.apply(Slice(tuple(starts), tuple(steps), tuple(shape)), x)
+
+    def _is_past_the_end(self, stop: Dim | None, size: Dim) -> bool:
+        """Files write "to the end" as a huge number. One that a symbolic size could pass becomes a condition."""
+        if not isinstance(stop, int):
+            return stop is None
+        if isinstance(size, int) or not _HUGE_INDEX <= stop < LARGEST_SYMBOL:
+            return stop >= min(bounds(size)[1], MAX_TENSOR_BYTES)
+        with self.layer(*self.layers):
+            at_least(stop, size, "a slice's end")
+        return True
 
     def narrow(self, x: Value, axis: int, start: Dim, length: Dim) -> Value:
         """`length` elements from `start` along one axis; they must exist."""

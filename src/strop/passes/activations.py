@@ -37,7 +37,7 @@ def inverse_root(g: Rewriter, node: Node, x: Value) -> Value:
 
 @rule(Match(("minimum", "maximum"), "x", Constant("limit", single=True)))
 def limit_as_clip(g: Rewriter, node: Any, x: Value, limit: float) -> Value | None:
-    if not math.isfinite(limit):
+    if math.isnan(limit):
         return None
     return g.clip(x, high=limit) if node.op.function == "minimum" else g.clip(x, low=limit)
 

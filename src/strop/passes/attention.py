@@ -1,6 +1,7 @@
 """Attention, recognised between its two matrix products, and its projections merged into one."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from strop.graph import FLOAT32, Node, Value
@@ -31,7 +32,31 @@ _MASKED = Either(
 )
 
 
-@rule(Match(MatMul, Match(Softmax, _MASKED, name="softmax"), "v"))
+_SHARES = Match(Softmax, _MASKED, name="softmax", shared=True)
+_ZERO_FOR_NAN = Match(Elementwise, Match(Elementwise, _SHARES, name="test"), 0, _SHARES)
+
+
+@rule(Match(MatMul, "a", "b"))
+def separate_heads_from_batch(g: Rewriter, node: Node, a: Value, b: Value) -> Value | None:
+    """Some exporters merge the two leading axes for a batched product. It needs no such help."""
+    if a.rank != 3 or b.rank != 3 or a.shape[0] != b.shape[0] or a.constant is not None or b.constant is not None:
+        return None
+    for merged in (a, b):
+        if (split := unshaped(merged)).rank == 4 and split.shape[2:] == merged.shape[1:]:
+            operands = (g.reshape(x, split.shape[:2] + x.shape[1:]) for x in (a, b))
+            return g.reshape(g.repeat(node, *operands), node.output.shape)
+    return None
+
+
+@rule(Match(Softmax, Match(Reshape, "x")))
+def reshape_after_softmax(g: Rewriter, node: Any, x: Value) -> Value | None:
+    """Rows are rows, however they are grouped."""
+    if node.op.axis != node.output.rank - 1 or x.shape[-1:] != node.output.shape[-1:]:
+        return None
+    return g.reshape(g.apply(replace(node.op, axis=x.rank - 1), x, out=node.output.encoding), node.output.shape)
+
+
+@rule(Match(MatMul, Either(_SHARES, _ZERO_FOR_NAN), "v"))
 def recognise_attention(
     g: Rewriter, node: Node, q: Value, k: Value, v: Value, product: Node, softmax: Any, **parts: Any
 ) -> Value | None:
@@ -40,6 +65,11 @@ def recognise_attention(
     if any(value.encoding != FLOAT32 for value in (q, k, v, product.output, shares, node.output)):
         return None
     if softmax.op != Softmax(shares.rank - 1) or shares.rank > 4 or shares.shape != product.output.shape:
+        return None
+    is_guarded = "test" in parts  # PyTorch turns the NaN of a fully masked row into zeros.
+    if len(g.readers(shares)) > 1 + is_guarded or g.is_result(shares) or node.inputs[0].shape != shares.shape:
+        return None
+    if is_guarded and parts["test"].op.function != "is_nan":
         return None
     if not q.shape[:-2] == k.shape[:-2] == v.shape[:-2] or parts.get("divisor") == 0:
         return None
@@ -55,7 +85,7 @@ def recognise_attention(
         return g.transpose(g.reshape(x, with_rank(x.shape, 4)), order)
 
     operands = by_position(q, (0, 2, 1, 3)), by_position(k, (0, 3, 1, 2)), by_position(v, (0, 2, 1, 3))
-    op = Attention(parts.get("factor", 1.0) / parts.get("divisor", 1.0))
+    op = Attention(parts.get("factor", 1.0) / parts.get("divisor", 1.0), zero_masked_rows=is_guarded)
     return g.reshape(g.transpose(g.apply(op, *operands, *filter(None, [mask])), (0, 2, 1, 3)), node.output.shape)
 
 
@@ -111,3 +141,7 @@ def merge_projections(g: Rewriter, node: Node) -> Value | None:
         split = g.split(g.reshape(joined, (batch, length, sum(widths) // depth, depth)), 2, [x.shape[2] for x in heads])
         return g.repeat(node, *node.inputs[:first], *split, *node.inputs[3:])
     return None
+
+
+FINDING = (separate_heads_from_batch, reshape_after_softmax, recognise_attention)
+TIDYING = (drop_mask_broadcast, merge_projections)

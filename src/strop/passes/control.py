@@ -3,8 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from strop.graph import Graph, Node, Value
+from strop.graph import Graph, Value
 from strop.ops.control import If, While
+from strop.ops.loops import StackingLoop
 from strop.passes.driver import Rewriter
 from strop.passes.patterns import Match, rule
 
@@ -21,11 +22,12 @@ def _with_constants(graph: Graph, constants: dict[int, Value]) -> Graph:
     return replace(graph, inputs=inputs)
 
 
-@rule(Match((If, While)))
+@rule(Match((If, While, StackingLoop)))
 def move_constants_inside(g: Rewriter, node: Any) -> list[Value] | None:
     """Weights that are passed to subgraphs become their own, so that they can be folded and packed."""
     op = node.op
-    leading, first_fixed = (1, 0) if isinstance(op, If) else (0, len(op.second.outputs))
+    stacked = len(op.stacks) if isinstance(op, StackingLoop) else 0
+    leading, first_fixed = (1, 0) if isinstance(op, If) else (0, len(node.outputs) - stacked)
     operands = node.inputs[leading:]
     declared = [list(subgraph.inputs.values()) for subgraph in op.subgraphs]
     constants = {
@@ -50,12 +52,11 @@ def take_known_branch(g: Rewriter, node: Any) -> list[Value] | None:
         return None
     branch: Graph = node.op.subgraphs[0 if condition.constant.item() else 1].copy()
     outer = dict(zip(branch.inputs.values(), operands, strict=True))
-    if branch.conditions or branch.states or any(inner.type != given.type for inner, given in outer.items()):
+    if branch.conditions or branch.states or any(own.type != given.type for own, given in outer.items()):
         return None
     results = [outer.get(value, value) for value in branch.outputs.values()]
     if any(result.type != output.type for result, output in zip(results, node.outputs, strict=True)):
         return None
-    inner: Node
     for inner in branch.nodes:
         inner.inputs = [outer.get(value, value) for value in inner.inputs]
     g.nodes += branch.nodes

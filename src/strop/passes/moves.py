@@ -111,6 +111,8 @@ def reshape_after_pointwise(g: Rewriter, node: Node) -> Value | None:
     last = max(whole, key=lambda value: (g.position(unshaped(value).producer), unshaped(value) is value), default=None)
     if last is None or (anchor := unshaped(last)) is last or anchor.producer is None or node.output.type.is_per_axis:
         return None
+    if not all(isinstance(reader.op, Pointwise) for reader in g.readers(last)):
+        return None  # The tensor is stored for its other readers, so nothing would fuse.
     runs = matching_runs(shape, anchor.shape)
     operands = []
     for value in node.inputs:

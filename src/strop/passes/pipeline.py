@@ -3,7 +3,20 @@
 from collections.abc import Sequence
 
 from strop.graph import Graph
-from strop.passes import activations, affine, attention, constants, control, layout, moves, quantized, rows, windows
+from strop.passes import (
+    activations,
+    affine,
+    attention,
+    constants,
+    control,
+    layout,
+    moves,
+    quantized,
+    rows,
+    shortcuts,
+    windows,
+)
+from strop.passes.counts import merge_counts
 from strop.passes.driver import Rewriter
 from strop.passes.patterns import Rule
 from strop.passes.precision import cast_as_conversion, narrowing, widen
@@ -11,7 +24,9 @@ from strop.passes.precision import cast_as_conversion, narrowing, widen
 _MOST_LAYOUT_ROUNDS = 8
 
 _CLEANING = (constants.fold_constants, *moves.MERGING)
-_RECOGNISING = (*activations.RULES, *rows.RULES)
+_MOVING = (*_CLEANING, *moves.REORDERING)
+_RECOGNISING = (*activations.RULES, *rows.RULES, moves.reshape_after_pointwise)
+_FOLDING = (*affine.RULES, *windows.RULES, *shortcuts.RULES, moves.transpose_weights_instead)
 
 
 def optimize(graph: Graph, precision: str = "float32") -> Graph:
@@ -22,21 +37,20 @@ def optimize(graph: Graph, precision: str = "float32") -> Graph:
 
 def _optimized(graph: Graph, last_rules: Sequence[Rule]) -> Graph:
     g = Rewriter(graph)
-    # Patterns that span transposes or reshapes are looked for while these still stand where the file has them.
+    # Patterns that span transposes are looked for while these still stand where the file has them.
     g.run(*_CLEANING, *control.RULES, cast_as_conversion, widen, *quantized.RULES, windows.dilate_conv)
-    g.run(constants.fold_dequantized_constant, *_CLEANING, *_RECOGNISING, attention.recognise_attention)
+    g.run(constants.fold_dequantized_constant, *_CLEANING, *_RECOGNISING, *attention.FINDING)
     _settle_layout(g)
-    folding = (*affine.RULES, *windows.RULES, moves.reshape_after_pointwise, moves.transpose_weights_instead)
-    g.run(*_CLEANING, *moves.REORDERING, *_RECOGNISING, *folding)
-    g.run(*_CLEANING, attention.drop_mask_broadcast, attention.merge_projections, *last_rules)
+    g.run(*_MOVING, *_RECOGNISING, *_FOLDING)
+    g.run(*_CLEANING, *attention.TIDYING, *last_rules)
     for node in graph.nodes:
         node.op = node.op.with_subgraphs([_optimized(subgraph, last_rules) for subgraph in node.op.subgraphs])
-    return graph.pruned()
+    return merge_counts(graph).pruned()
 
 
 def _settle_layout(g: Rewriter) -> None:
-    g.run(*_CLEANING, *moves.REORDERING)
+    g.run(*_MOVING)
     for _ in range(_MOST_LAYOUT_ROUNDS):
         if not (orders := layout.plan_orders(g)):
             break
-        g.run(layout.follow(orders), *_CLEANING, *moves.REORDERING)
+        g.run(layout.follow(orders), *_MOVING)

@@ -1,28 +1,38 @@
 """Normalizations and softmax, recognised in their reductions and elementwise steps."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
 from strop.graph import Node, Value
+from strop.graph.dims import product
 from strop.ops.reduction import Normalize, Reduce, Softmax
 from strop.passes.driver import Rewriter
-from strop.passes.patterns import Constant, Either, Match, Pattern, rule
+from strop.passes.patterns import Constant, Either, Match, rule
 
-
-def _with_epsilon(squares: Pattern) -> Match:
-    return Match("add", Match(Reduce, squares, name="variance"), Constant("epsilon", single=True))
-
-
+_EPSILON = Constant("epsilon", single=True)
 _MEAN = Match(Reduce, "x", name="mean", shared=True)
 _CENTRED = Match("sub", "x", _MEAN, shared=True)
-_MEAN_SQUARE = _with_epsilon(Match("square", "x"))
-_INVERSE_DEVIATION = Match(
-    "rsqrt",
-    _with_epsilon(Either(Match("squared_difference", "x", _MEAN), Match("square", _CENTRED))),
-    name="inverse",
-    shared=True,
+_MEAN_SQUARE = Match("add", Match(Reduce, Match("square", "x"), name="variance"), _EPSILON)
+_DIFFERENCE_OF_MOMENTS = Match("sub", Match(Reduce, Match("square", "x"), name="variance"), Match("square", _MEAN))
+_VARIANCE = Either(
+    Match(Reduce, Either(Match("squared_difference", "x", _MEAN), Match("square", _CENTRED)), name="variance"),
+    _DIFFERENCE_OF_MOMENTS,
+    Match("clip", _DIFFERENCE_OF_MOMENTS, name="floor"),
 )
+_INVERSE_DEVIATION = Match("rsqrt", Match("add", _VARIANCE, _EPSILON), name="inverse", shared=True)
 _FACTOR = Either(_INVERSE_DEVIATION, Match("mul", _INVERSE_DEVIATION, "gain", shared=True))
+
+
+_TOTAL = Match(Reduce, "x", name="total")
+
+
+@rule(Match("mul", _TOTAL, Constant("number", single=True)), Match("div", _TOTAL, Constant("number", single=True)))
+def sum_as_mean(g: Rewriter, node: Any, x: Value, total: Any, number: float) -> Value | None:
+    """sum(x) / count"""
+    count = int(product(x.shape[axis] for axis in total.op.axes))
+    is_mean = number == count if node.op.function == "div" else math.isclose(number * count, 1, rel_tol=1e-7)
+    return g.reduce("mean", x, total.op.axes, keepdims=True) if total.op.function == "sum" and is_mean else None
 
 
 @rule(Match("div", "x", Match("sqrt", _MEAN_SQUARE)), Match("mul", "x", Match("rsqrt", _MEAN_SQUARE)))
@@ -48,8 +58,10 @@ def layer_norm(g: Rewriter, node: Any, x: Value, mean: Node) -> Value | None:
 def layer_norm_by_moments(
     g: Rewriter, node: Node, x: Value, mean: Any, variance: Node, epsilon: float, **parts: Any
 ) -> Value | None:
-    """TensorFlow's form: x * f + (shift - mean * f), where f = gain * rsqrt(variance + epsilon)."""
+    """(x - mean) * f, or x * f + (shift - mean * f), where f = gain * rsqrt(variance + epsilon)."""
     if mean.op.function != "mean" or variance.op != mean.op:
+        return None
+    if "floor" in parts and parts["floor"].op.parameters != (0, math.inf):
         return None
     if "offset" in parts and set(parts["offset"].inputs) != {mean.output, parts["factor"]}:
         return None
@@ -73,4 +85,4 @@ def drop_softmax_shift(g: Rewriter, node: Any, x: Value, peak: Node) -> Value | 
     return g.repeat(node, x) if peak.op == Reduce("max", (node.op.axis,)) else None
 
 
-RULES = (rms_norm, layer_norm, layer_norm_by_moments, softmax, drop_softmax_shift)
+RULES = (sum_as_mean, rms_norm, layer_norm, layer_norm_by_moments, softmax, drop_softmax_shift)
