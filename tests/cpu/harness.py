@@ -10,6 +10,8 @@ from strop.graph.evaluate import evaluate_graph
 from strop.graph.verify import verify
 from tests.cpu.runners import run_graph
 
+_FLUSHED = float(np.finfo(np.float32).tiny)
+
 
 def every_target(names=TARGETS):
     """Test parameters. A target that this machine lacks is emulated, and an Arm one is also run under qemu."""
@@ -38,7 +40,7 @@ def assert_agrees(actual, expected, encoding, steps=0, tolerance=1e-5):
     if encoding.is_half and tolerance:
         tolerance = max(tolerance, 2e-3 if encoding.dtype == np.float16 else 16e-3)
     limit = steps if encoding.quantization else tolerance * np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=limit)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=max(limit, _FLUSHED))
 
 
 def check(graph, arrays, target, *, steps=0, tolerance=1e-5, threads=2):

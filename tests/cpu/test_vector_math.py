@@ -82,7 +82,8 @@ def test_saturating_functions_reach_their_limits_exactly(target):
 
 def _edges(dtype):
     if dtype.kind == "f":
-        return np.array(SPECIAL, dtype)
+        # Dividing by the largest float gives subnormal numbers, which kernels flush and NumPy does not.
+        return np.array([number for number in SPECIAL if number != FLOATS.max], dtype)
     if dtype.kind == "b":
         return np.array([False, True])
     limits = np.iinfo(dtype)

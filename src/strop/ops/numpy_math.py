@@ -35,7 +35,7 @@ class NumpyMath:
     def pow(self, x: Array, y: Array) -> Array:
         if self.is_float(x):
             return np.power(x, y)
-        return np.where((y >= 0) | (np.abs(x) == 1), np.power(x, np.abs(y)), 0).astype(x.dtype)
+        return np.where((y >= 0) | (np.abs(x) == 1), np.power(x, np.where(y < 0, y & 1, y)), 0).astype(x.dtype)
 
     def shift_left(self, x: Array, y: Array) -> Array:
         return np.left_shift(x, y)
