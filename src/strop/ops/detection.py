@@ -1,13 +1,15 @@
 """Non-maximum suppression, and the post-processing of single-shot detectors."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from strop.graph import FLOAT32, Array, Dim, ModelError, Op, TensorType, Value
+from strop.graph import FLOAT32, Array, Dim, ModelError, Node, Op, TensorType, Value
 from strop.graph.conditions import at_least, same
 from strop.graph.dims import maximum, minimum
 from strop.ops.builder import Builder, Operand
+from strop.ops.composite import Composite
 from strop.ops.indexing import TopK
 
 
@@ -92,38 +94,56 @@ class DetectionSettings:
     regular_nms: bool = False
 
 
-def detection_post_process(
-    g: Builder, encodings: Value, scores: Value, anchors: Value, settings: DetectionSettings
-) -> list[Value]:
+@dataclass(frozen=True)
+class DetectionPostProcess(Composite):
     """Boxes [1, D, 4], classes [1, D], scores [1, D] and their count [1], all float32, with zeros in unused rows.
 
     `encodings` are [1, anchors, 4 or more] and `anchors` [anchors, 4], both as (y, x, height, width).
     `scores` are [1, anchors, classes], perhaps after a background column. Boxes are (top, left, bottom, right).
     """
-    if (encodings.rank, scores.rank, anchors.rank) != (3, 3, 2):
-        raise ModelError(f"boxes {encodings.type}, scores {scores.type} and anchors {anchors.type} do not fit")
-    same(encodings.shape[0], 1, "the batch and 1")
-    same(encodings.shape[1], anchors.shape[0], "the numbers of boxes and of anchors")
-    background = int(scores.shape[2]) - settings.classes
-    if background not in (0, 1) or min(settings.classes, settings.classes_per_detection) < 1:
-        raise ModelError(
-            f"{settings.classes} classes, {settings.classes_per_detection} a box, do not fit {scores.type}"
-        )
-    boxes = _decode_boxes(g, encodings, anchors, settings.scales)
-    scores = g.narrow(g.squeeze(scores, 0), 1, background, settings.classes)
-    select = _best_per_class if settings.regular_nms else _best_per_box
-    indices, classes, kept_scores, count = select(g, boxes, scores, settings)
 
-    rows = settings.max_detections * settings.classes_per_detection
-    is_used = g.elementwise("greater_equal", indices, 0)
-    columns = [
-        g.where(g.unsqueeze(is_used, 1), g.gather(g.squeeze(boxes, 0), indices), 0),
-        g.where(is_used, g.cast(classes, np.float32), 0),
-        g.where(is_used, g.convert(kept_scores, FLOAT32), 0),
-    ]
-    spare = (0, maximum(rows - indices.shape[0], 0))
-    padded = [g.unsqueeze(g.pad(column, [spare, (0, 0)][: column.rank]), 0) for column in columns]
-    return [*padded, g.reshape(g.cast(count, np.float32), (1,))]
+    settings: DetectionSettings
+
+    def infer(self, encodings: TensorType, scores: TensorType, anchors: TensorType) -> tuple[TensorType, ...]:
+        settings = self.settings
+        if (encodings.rank, scores.rank, anchors.rank) != (3, 3, 2):
+            raise ModelError(f"boxes {encodings}, scores {scores} and anchors {anchors} do not fit")
+        same(encodings.shape[0], 1, "the batch and 1")
+        same(encodings.shape[1], anchors.shape[0], "the numbers of boxes and of anchors")
+        background = int(scores.shape[2]) - settings.classes
+        if background not in (0, 1) or min(settings.classes, settings.classes_per_detection) < 1:
+            raise ModelError(f"{settings.classes} classes, {settings.classes_per_detection} a box, do not fit {scores}")
+        rows = settings.max_detections * settings.classes_per_detection
+        return TensorType((1, rows, 4)), TensorType((1, rows)), TensorType((1, rows)), TensorType((1,))
+
+    def expand_node(self, g: Builder, node: Node, inputs: Sequence[Value]) -> list[Value]:
+        """Scores stay quantized until few of them are left."""
+        results = self.expand(g, *inputs)
+        return [g.convert(result, output.encoding) for result, output in zip(results, node.outputs, strict=True)]
+
+    def expand(self, g: Builder, encodings: Value, scores: Value, anchors: Value) -> tuple[Value, ...]:
+        settings = self.settings
+        boxes = _decode_boxes(g, encodings, anchors, settings.scales)
+        scores = g.narrow(g.squeeze(scores, 0), 1, scores.shape[2] - settings.classes, settings.classes)
+        select = _best_per_class if settings.regular_nms else _best_per_box
+        indices, classes, kept_scores, count = select(g, boxes, scores, settings)
+
+        rows = settings.max_detections * settings.classes_per_detection
+        is_used = g.elementwise("greater_equal", indices, 0)
+        columns = [
+            g.where(g.unsqueeze(is_used, 1), g.gather(g.squeeze(boxes, 0), indices), 0),
+            g.where(is_used, g.cast(classes, np.float32), 0),
+            g.where(is_used, g.convert(kept_scores, FLOAT32), 0),
+        ]
+        spare = (0, maximum(rows - indices.shape[0], 0))
+        padded = [g.unsqueeze(g.pad(column, [spare, (0, 0)][: column.rank]), 0) for column in columns]
+        return *padded, g.reshape(g.cast(count, np.float32), (1,))
+
+
+def detection_post_process(
+    g: Builder, encodings: Value, scores: Value, anchors: Value, settings: DetectionSettings
+) -> list[Value]:
+    return g.apply_all(DetectionPostProcess(settings), [encodings, scores, anchors])
 
 
 def _decode_boxes(g: Builder, encodings: Value, anchors: Value, scales: tuple[float, ...]) -> Value:

@@ -75,6 +75,10 @@ class Call:
     def inputs(self) -> list[Value]:
         return [self[index] for index in range(len(self.operator.inputs))]
 
+    def tensor(self, index: int) -> Tensor:
+        """What the file says of an input."""
+        return self.scope.subgraph.tensors[self.operator.inputs[index]]
+
     def declared(self, index: int = 0) -> Tensor:
         """What the file says of an output. Its shape is only that of the file's default inputs."""
         if index >= len(self.operator.outputs):

@@ -27,7 +27,7 @@ def registered(call: Call) -> list[Value]:
     types = []
     for tensor in declared:
         # The declared shape holds only for the declared inputs; with others, it is taken to follow the first one.
-        follows = inputs and tensor.shape == call.scope.subgraph.tensors[call.operator.inputs[0]].shape
+        follows = inputs and tensor.shape == call.tensor(0).shape
         types.append(TensorType(inputs[0].shape if follows else tensor.shape, encoding_of(tensor)))
     if not call.operator.is_custom:
         attributes = vars(call.options)

@@ -5,6 +5,7 @@ import functools
 import numpy as np
 
 from strop.formats.tflite.call import Call, codes, converts
+from strop.formats.tflite.operators import int16
 from strop.graph import ModelError, Value
 
 _FUNCTIONS = {
@@ -22,9 +23,15 @@ _FUNCTIONS = {
 _RANGES = {"RELU": (0, np.inf), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
 
 
+def _apply(call: Call, name: str) -> Value:
+    if int16.has_table(name, call[0]):
+        return int16.tabulated(call.g, name, call[0], call.out)
+    return call.g.elementwise(name, *call.inputs, out=call.out)
+
+
 @converts(*_FUNCTIONS)
 def function(call: Call) -> Value:
-    return call.g.elementwise(_FUNCTIONS[call.kind], *call.inputs, out=call.out)
+    return _apply(call, _FUNCTIONS[call.kind])
 
 
 @converts("ADD", "SUB", "MUL", "DIV")
@@ -55,7 +62,7 @@ def elu(call: Call) -> Value:
 
 @converts("GELU")
 def gelu(call: Call) -> Value:
-    return call.g.elementwise("gelu_tanh" if call.options.approximate else "gelu", call[0], out=call.out)
+    return _apply(call, "gelu_tanh" if call.options.approximate else "gelu")
 
 
 @converts("RIGHT_SHIFT")

@@ -12,7 +12,6 @@ from strop.graph import Dim, Encoding, ModelError, Quantization, UnsupportedErro
 from strop.graph.conditions import same
 from strop.ops import Builder
 from strop.ops.contraction import Conv
-from strop.ops.quantize import integer_matmul
 from strop.ops.window import Pads, reach, same_pads
 
 
@@ -47,17 +46,13 @@ def _forward_pads(
 def _convolve(call: Call, w: Value, axes: str) -> Value:
     x = call[0]
     strides, dilations = _geometry(call, axes)
-    depth = int(w.shape[-1])
-    groups = int(x.shape[-1]) // max(depth, 1) if isinstance(x.shape[-1], int) else _declared_depth(call) // depth
+    channels = x.shape[-1] if isinstance(x.shape[-1], int) else call.tensor(0).shape[-1]
+    groups = channels // max(int(w.shape[-1]), 1)
     pads = _forward_pads(x.shape[1:-1], w, strides, dilations, padding_of(call))
     op, bias = Conv(tuple(strides), tuple(dilations), pads, groups), _bias(call, 2, x, w)
     if dynamic_range.applies(x, w):
         return call.activate(dynamic_range.convolve(call, op, x, w, bias))
     return call.activate(call.g.apply(op, x, w, *filter(None, [bias]), out=call.out))
-
-
-def _declared_depth(call: Call) -> int:
-    return call.scope.subgraph.tensors[call.operator.inputs[0]].shape[-1]
 
 
 @converts("CONV_2D")
@@ -95,6 +90,8 @@ def _convolve_transposed(call: Call, w: Value, axes: str) -> Value:
     strides, dilations = _geometry(call, axes)
     pads = transposed_pads(x, w, shape[1:-1], strides, dilations, padding_of(call))
     bias = _bias(call, 3, x, w)
+    if dynamic_range.applies(x, w):
+        x, w = dynamic_range.rounded(call.g, x, range(1, x.rank)), call.g.convert(w, x.encoding)
     return call.activate(
         call.g.conv(x, w, bias, strides=strides, dilations=dilations, padding=pads, transposed=True, out=call.out)
     )
@@ -115,9 +112,8 @@ def conv_3d_transpose(call: Call) -> Value:
 def _multiply(call: Call, x: Value, w: Value, bias: Value | None) -> Value:
     if dynamic_range.applies(x, w):
         return dynamic_range.multiply(call, x, w, bias)
-    if call.kind == "BATCH_MATMUL" and call.out.dtype == np.int32:  # The sums themselves, not scaled.
-        zeros = [call.g.constant(v.quantization.zero_point, v.dtype) if v.quantization else None for v in (x, w)]
-        return integer_matmul(call.g, codes(call.g, x), codes(call.g, w), *zeros)
+    if call.kind == "BATCH_MATMUL" and call.out.dtype == np.int32:  # LiteRT then sums the products of the codes.
+        return call.g.matmul(codes(call.g, x), codes(call.g, w))
     return call.g.matmul(x, w, bias, out=call.out)
 
 
@@ -131,6 +127,8 @@ def fully_connected(call: Call) -> Value:
     if w.rank != 2:
         raise ModelError(f"the weights must be a matrix, got {w.type}")
     rows = x if call.options.keep_num_dims else g.reshape(x, (-1, w.shape[1]))
+    if call.tensor(1).blocks:  # These weights were dequantized when they were read.
+        rows = dynamic_range.rounded(g, rows, -1)
     return call.activate(_multiply(call, rows, g.transpose(w, (1, 0)), _bias(call, 2, x, w)))
 
 

@@ -5,9 +5,10 @@ import numpy as np
 from strop.formats.tflite.call import Call
 from strop.graph import Encoding, UnsupportedError, Value
 from strop.ops import Builder
+from strop.ops.builder import Axes
 from strop.ops.contraction import Conv
 from strop.ops.normalization import affine
-from strop.ops.quantize import integer_conv, integer_matmul, quantize_dynamically
+from strop.ops.quantize import Dequantize, integer_conv, integer_matmul, quantize_dynamically
 
 
 def applies(x: Value, w: Value) -> bool:
@@ -29,6 +30,11 @@ def _parts(g: Builder, w: Value, channel_axis: int) -> tuple[Value, Value, Value
         raise UnsupportedError(f"the weights {w.type} are quantized along an axis other than the output channels")
     scale, zero_point = g.constant(w.quantization.scale, np.float32), g.constant(w.quantization.zero_point, w.dtype)
     return g.reinterpret(w, Encoding(w.dtype)), scale, zero_point
+
+
+def rounded(g: Builder, x: Value, axes: Axes, *, symmetric: bool = False) -> Value:
+    """The real numbers that `x` is quantized to, for layers whose products have no integer form."""
+    return g.apply(Dequantize(), *quantize_dynamically(g, x, axes, dtype=np.int8, symmetric=symmetric))
 
 
 def _scaled(call: Call, sums: Value, x_scale: Value, w_scale: Value, bias: Value | None) -> Value:

@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 
 from strop.formats.tflite.call import ACTIVATION_RANGES, NO_ACTIVATION, TANH, Call, converts
-from strop.formats.tflite.operators.dynamic_range import applies, signed_weights
+from strop.formats.tflite.operators.dynamic_range import applies, rounded, signed_weights
 from strop.formats.tflite.tensors import encoding_of
 from strop.graph import FLOAT32, Encoding, ModelError, Quantization, TensorType, UnsupportedError, Value
 from strop.ops import Builder
-from strop.ops.quantize import dequantize, quantize_dynamically
 from strop.ops.recurrent import Activation, Lstm, Recurrent, Rnn, recurrent, stack_gates
 
 _SIGMOID = 6
@@ -40,8 +39,7 @@ def _dynamic(call: Call, x: Value, weights: Value) -> Any:
 def _state(call: Call, index: int, x: Value, width: Any) -> Value:
     """A state input as [batch, width]. A variable tensor takes the batch of `x`, where that is known."""
     batch = x.shape[1 if x.rank == 3 and call.options.time_major else 0]
-    key = call.operator.inputs[index]
-    tensor = call.scope.subgraph.tensors[key]
+    key, tensor = call.operator.inputs[index], call.tensor(index)
     if tensor.is_variable and key not in call.scope.tensors and isinstance(batch, int):
         call.scope.state(key, TensorType((batch, width), encoding_of(tensor)))
     return call.g.reshape(call[index], (-1, width))
@@ -234,8 +232,7 @@ def svdf(call: Call) -> Value:
         raise ModelError(f"{filters} filters cannot be grouped by a rank of {rank}")
     past = g.reshape(_state(call, 4, x, filters * memory), (-1, filters, memory))
     if dynamic := _dynamic(call, x, features):
-        rounded, scale, zero_point = quantize_dynamically(g, x, 1, dtype=np.int8, symmetric=dynamic == "symmetric")
-        x = dequantize(g, rounded, g.reshape(scale, (-1,)), g.reshape(zero_point, (-1,)), axis=0)
+        x, features = rounded(g, x, 1, symmetric=dynamic == "symmetric"), g.convert(features, FLOAT32)
     newest = g.matmul(x, g.transpose(features, (1, 0)), out=past.encoding)
     past = g.concat([g.narrow(past, 2, 1, memory - 1), g.unsqueeze(newest, 2)], 2)
     call.scope.update(call.operator.inputs[4], past)

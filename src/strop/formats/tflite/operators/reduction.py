@@ -3,6 +3,7 @@
 import numpy as np
 
 from strop.formats.tflite.call import Call, converts
+from strop.formats.tflite.operators.int16 import softmax16
 from strop.graph import Value
 from strop.ops.builder import positive_axis
 from strop.ops.indexing import Cumulative
@@ -41,6 +42,8 @@ def cumulative_sum(call: Call) -> Value:
 
 @converts("SOFTMAX")
 def softmax(call: Call) -> Value:
+    if call[0].quantization and call[0].dtype == call.out.dtype == np.int16:
+        return softmax16(call.g, call[0], call.options.beta)
     return call.g.softmax(call[0], beta=float(call.options.beta), out=call.out)
 
 
