@@ -11,7 +11,7 @@ import numpy as np
 from strop.backends.cpu.emit import Index, Pointer, Var
 from strop.backends.cpu.emit.transcendental import exp_of_negative
 from strop.backends.cpu.kernels.codes import load_real
-from strop.backends.cpu.kernels.epilogue import Epilogue, Place, broadcast_strides
+from strop.backends.cpu.kernels.epilogue import Epilogue, Place
 from strop.backends.cpu.kernels.kernel import Family, Kernel, Machine, declines_but_float32
 from strop.backends.cpu.kernels.shuffles import columns_of, rows_of
 from strop.backends.cpu.kernels.sweep import offset_of, spans, strides_of, unravel
@@ -22,6 +22,7 @@ from strop.graph import Node, Value
 from strop.graph.dims import ceil_div, is_static, product, typical
 from strop.ops.attention import Attention
 from strop.plan.fusion import Group
+from strop.plan.tails import broadcast_strides
 
 _KEY_TILES = 32
 """A block of keys has this many tiles, so that its scores stay in the first-level cache."""

@@ -19,9 +19,9 @@ from strop.backends.cpu.kernels.kernel import Kernel
 from strop.backends.cpu.kernels.shuffles import load_picked
 from strop.graph import Array, Dim, Encoding, Node, Op, Value
 from strop.graph.dims import product
-from strop.graph.evaluate import evaluate_node
 from strop.ops.elementwise import Elementwise, Pointwise, Reinterpret
 from strop.plan.fusion import Group
+from strop.plan.tails import broadcast_runs, byte_table
 
 # These turn finite steps into finite steps, and into small ones unless their scales are absurd.
 _TAME_FUNCTIONS = ("identity", "add", "sub", "mul", "minimum", "maximum")
@@ -60,54 +60,10 @@ class _Steps:
     """The encoding of the table's entries."""
 
 
-def _is_bytes(value: Value) -> bool:
-    return value.quantization is not None and value.dtype.itemsize == 1 and not value.type.is_per_axis
-
-
-def _table_of(node: Node, source: Value) -> Array | None:
-    """A node's code for every code of `source`, lowest first, if nothing else varies."""
-    fixed = [value for value in node.inputs if value is not source]
-    if not (_is_bytes(source) and _is_bytes(node.output)) or any(v.constant is None or v.type.size != 1 for v in fixed):
-        return None
-    low, high = source.encoding.code_range
-    codes = np.arange(low, high + 1).astype(source.dtype)
-    arrays = [codes if value.constant is None else value.constant.reshape(()) for value in node.inputs]
-    flat = Node(node.op, node.inputs, [Value(node.output.type.with_shape((256,)))])
-    return evaluate_node(flat, arrays, {})[0]
-
-
-def columns_axis(group: Group) -> int:
-    """The first axis from which the output's axes can be merged into one row of columns."""
-    shape = group.output.shape
-    axis = max(len(shape) - 1, 0)
-    while axis > 0 and all(
-        len(_broadcast_runs(value, shape, axis - 1, len(shape))) <= 1 for value in group.side_inputs
-    ):
-        axis -= 1
-    return axis
-
-
-def broadcast_strides(value: Value, shape: Sequence[Dim]) -> tuple[Dim, ...]:
-    """How far apart a tensor's elements lie along each axis of a shape that it is broadcast to."""
-    own = (1,) * (len(shape) - value.rank) + value.shape
-    return tuple(0 if size == 1 else product(own[axis + 1 :]) for axis, size in enumerate(own))
-
-
 def tail_cycles(group: Group) -> int:
     """A rough cost of the tail for one vector."""
     costly = [isinstance(node.op, Elementwise) and node.op.function not in _CHEAP_FUNCTIONS for node in group.tail]
     return len(costly) + 8 * sum(costly)
-
-
-def _broadcast_runs(value: Value, shape: Sequence[Dim], start: int, stop: int) -> list[tuple[Dim, bool]]:
-    """The output's axes in a range, merged into runs: each one's length, and whether `value` varies along it."""
-    own = (1,) * (len(shape) - value.rank) + value.shape
-    runs: list[tuple[Dim, bool]] = []
-    for size, own_size in zip(shape[start:stop], own[start:stop], strict=True):
-        if size != 1:
-            merged = runs.pop()[0] if runs and runs[-1][1] == (own_size != 1) else 1
-            runs.append((merged * size, own_size != 1))
-    return runs
 
 
 class Epilogue:
@@ -127,7 +83,7 @@ class Epilogue:
             node: (source, table)
             for node in group.tail
             for source in node.inputs
-            if source.constant is None and (table := _table_of(node, source)) is not None
+            if source.constant is None and (table := byte_table(node, source)) is not None
         }
         self._decoded = {
             value: Value(value.type.with_encoding(Encoding(np.float32)), constant=value.encoding.decode(value.constant))
@@ -211,11 +167,11 @@ class Epilogue:
     def address(self, value: Value, place: Place) -> tuple[Pointer, bool]:
         """A side input's element for a place's first lane, and whether the input varies along the row."""
         k = self.k
-        columns = _broadcast_runs(value, self.shape, self.axis, len(self.shape))
+        columns = broadcast_runs(value, self.shape, self.axis, len(self.shape))
         varies = any(varies for _, varies in columns)
         stride: Dim = columns[0][0] if varies else 1
         pointer, row = k.input(value), place.row
-        runs = _broadcast_runs(value, self.shape, 0, self.axis)
+        runs = broadcast_runs(value, self.shape, 0, self.axis)
         while any(moves for _, moves in runs):
             length, moves = runs.pop()
             row, index = k.divmod(row, k.size(length)) if runs else (0, row)
@@ -237,7 +193,7 @@ class Epilogue:
         columns, column, count = product(self.shape[self.axis :]), place.column, place.count
         if isinstance(columns, int) and isinstance(column, int) and isinstance(count, int) and column + count > columns:
             source, varies = self.address(value, replace(place, column=0))
-            moves = any(moves for _, moves in _broadcast_runs(value, self.shape, 0, self.axis)[-1:])
+            moves = any(moves for _, moves in broadcast_runs(value, self.shape, 0, self.axis)[-1:])
             down = moves * (columns if varies else 1)
             offsets = [at // columns * down + at % columns * varies for at in range(column, column + count)]
             return load_picked(source, offsets, lanes)

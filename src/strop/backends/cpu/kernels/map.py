@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from strop.backends.cpu.emit import Index, Pointer, Var
-from strop.backends.cpu.kernels.epilogue import Epilogue, Place, broadcast_strides, tail_cycles
+from strop.backends.cpu.kernels.epilogue import Epilogue, Place, tail_cycles
 from strop.backends.cpu.kernels.kernel import Family, Kernel, Machine
 from strop.backends.cpu.kernels.shuffles import is_near, load_picked, load_strided, load_transposed
 from strop.backends.cpu.kernels.sweep import (
@@ -24,6 +24,7 @@ from strop.graph.dims import ceil_div, product
 from strop.ops.elementwise import Pointwise, Reinterpret
 from strop.ops.movement import Broadcast, Slice, Transpose
 from strop.plan.fusion import Group
+from strop.plan.tails import broadcast_strides
 
 _BLOCK_BYTES = 128
 _BLOCK_COLUMNS = 128

@@ -11,7 +11,7 @@ import numpy as np
 from strop.backends.cpu.emit import Index, Pointer, Var
 from strop.backends.cpu.emit.transcendental import exp_of_negative
 from strop.backends.cpu.kernels import map as map_kernels
-from strop.backends.cpu.kernels.epilogue import Epilogue, Place, columns_axis, tail_cycles
+from strop.backends.cpu.kernels.epilogue import Epilogue, Place, tail_cycles
 from strop.backends.cpu.kernels.kernel import Family, Kernel, Machine, declines_but_float32
 from strop.backends.cpu.kernels.lines import SHORT_LINE, Lines, LineSweep, OneLine
 from strop.backends.cpu.kernels.sweep import row_kernel, spans
@@ -20,6 +20,7 @@ from strop.graph.dims import product
 from strop.ops.elementwise import Pointwise
 from strop.ops.reduction import Normalize, Softmax
 from strop.plan.fusion import Group
+from strop.plan.tails import columns_axis
 
 
 def _scaled(x: Var, op: Softmax) -> Var:

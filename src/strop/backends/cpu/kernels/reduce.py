@@ -6,12 +6,13 @@ import numpy as np
 
 from strop.backends.cpu.emit import Index, Var
 from strop.backends.cpu.kernels.codes import zero_point
-from strop.backends.cpu.kernels.epilogue import Epilogue, columns_axis
+from strop.backends.cpu.kernels.epilogue import Epilogue
 from strop.backends.cpu.kernels.kernel import Family, Kernel, Machine, declines_per_axis
 from strop.backends.cpu.kernels.lines import Lines, LineSweep
 from strop.graph import Encoding
 from strop.ops.reduction import ArgReduce, Reduce, extreme
 from strop.plan.fusion import Group
+from strop.plan.tails import columns_axis
 
 
 def _comparable(lines: Lines, stored: Var) -> Var:

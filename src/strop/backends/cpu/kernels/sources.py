@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 
 from strop.backends.cpu.emit import Var
-from strop.backends.cpu.kernels.epilogue import Epilogue, columns_axis
+from strop.backends.cpu.kernels.epilogue import Epilogue
 from strop.backends.cpu.kernels.kernel import Family, Kernel, Machine
 from strop.backends.cpu.kernels.map import map_cycles, vector_plan
 from strop.backends.cpu.kernels.sweep import Sweep
@@ -15,6 +15,7 @@ from strop.ops.noise import draw, key_of, scrambled
 from strop.ops.random import Random
 from strop.ops.sizes import Iota, Sizes
 from strop.plan.fusion import Group
+from strop.plan.tails import columns_axis
 
 
 def _fresh_key(key: Value, group: Group, machine: Machine) -> Kernel:
