@@ -1,0 +1,169 @@
+"""Races each kernel family alone against ONNX Runtime, on small, large and odd shapes.
+
+Run as `python -m benchmarks.kernels [PATTERN...]`. Times are the best of many calls, taken in turns.
+"""
+
+import argparse
+import math
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from benchmarks.engines import ENGINES, Call, Options, outputs_of
+from benchmarks.zoo import matches
+
+Shape = tuple[int, ...]
+_RNG = np.random.default_rng(0)
+_TURNS = 5
+
+
+@dataclass(frozen=True)
+class Case:
+    """`body` is ONNX text that computes `y` from the inputs and constants. A shape stands for normal float32 values."""
+
+    family: str
+    body: str
+    inputs: Mapping[str, Shape | np.ndarray]
+    constants: Mapping[str, Shape | np.ndarray] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        first = next(iter(self.inputs.values()))
+        return f"{self.family} {'x'.join(map(str, getattr(first, 'shape', first)))}"
+
+    def save(self, path: Path) -> dict[str, np.ndarray]:
+        """Write the model, and give inputs for it."""
+        model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 23]> kernel () => (y) {{ {self.body} }}')
+        feeds = _arrays(self.inputs)
+        for name, array in feeds.items():
+            dtype = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+            model.graph.input.append(onnx.helper.make_tensor_value_info(name, dtype, array.shape))
+        model.graph.initializer.extend(
+            onnx.numpy_helper.from_array(x, name) for name, x in _arrays(self.constants).items()
+        )
+        onnx.save(model, path)
+        return feeds
+
+
+def _arrays(given: Mapping[str, Shape | np.ndarray]) -> dict[str, np.ndarray]:
+    return {name: _RNG.standard_normal(x, np.float32) if isinstance(x, tuple) else x for name, x in given.items()}
+
+
+def _floats(*numbers: float) -> np.ndarray:
+    return np.array(numbers, np.float32)
+
+
+def _pointwise() -> Iterator[Case]:
+    for shape in ((8, 128), (1024, 1024), (3001, 3), (257, 131)):
+        yield Case("add", "y = Add(x, z)", {"x": shape, "z": shape})
+        yield Case("scale by column", "y = Mul(x, z)", {"x": shape, "z": shape[1:]})
+        yield Case("scale by row", "y = Mul(x, z)", {"x": shape, "z": (shape[0], 1)})
+        for function in ("Exp", "Tanh", "Sigmoid", "Gelu", "Sin"):
+            yield Case(function.lower(), f"y = {function}(x)", {"x": shape})
+        scale = {"scale": np.array(0.02, np.float32), "zero": np.array(3, np.int8)}
+        yield Case("quantize", "y = QuantizeLinear(x, scale, zero)", {"x": shape}, scale)
+
+
+def _moves() -> Iterator[Case]:
+    for shape in ((1, 16, 8, 8), (1, 64, 128, 128), (1, 3, 225, 223), (2, 37, 29, 31)):
+        yield Case("transpose to last", "y = Transpose<perm=[0,2,3,1]>(x)", {"x": shape})
+        yield Case("transpose from last", "y = Transpose<perm=[0,3,1,2]>(x)", {"x": (shape[0], *shape[2:], shape[1])})
+        yield Case("transpose bytes", "y = Transpose<perm=[0,2,3,1]>(x)", {"x": _RNG.integers(0, 255, shape, np.uint8)})
+        yield Case("concat", "y = Concat<axis=3>(x, z)", {"x": shape, "z": shape})
+        yield Case("pad", "y = Pad(x, pads)", {"x": shape}, {"pads": np.array([0, 0, 1, 1] * 2)})
+        cuts = {name: np.array([n, n]) for name, n in (("starts", 1), ("ends", 9999), ("steps", 2))}
+        yield Case("slice", "y = Slice(x, starts, ends, axes, steps)", {"x": shape}, {**cuts, "axes": np.array([2, 3])})
+        for mode in ("nearest", "linear"):
+            body = f'y = Resize<mode="{mode}">(x, "", scales)'
+            yield Case(f"resize {mode}", body, {"x": shape}, {"scales": _floats(1, 1, 2, 2)})
+    for shape, count in (((100, 16), 8), ((30000, 384), 512), ((1001, 3), 5000)):
+        yield Case("gather", "y = Gather(x, at)", {"x": shape, "at": _RNG.integers(0, shape[0], count)})
+
+
+def _rows() -> Iterator[Case]:
+    for shape in ((1, 1000), (1024, 1024), (4420, 2), (1917, 21), (257, 131)):
+        x = {"x": shape}
+        for axis, along in ((1, "rows"), (0, "columns"))[: 1 + (shape[0] > 1)]:
+            yield Case(f"softmax {along}", f"y = Softmax<axis={axis}>(x)", x)
+            yield Case(f"argmax {along}", f"y = ArgMax<axis={axis}>(x)", x)
+            for function in ("Mean", "Max"):
+                yield Case(
+                    f"{function.lower()} {along}", f"y = Reduce{function}(x, axes)", x, {"axes": np.array([axis])}
+                )
+        yield Case("layer norm", "y = LayerNormalization(x, w, b)", x, {"w": shape[1:], "b": shape[1:]})
+        yield Case("cumsum", "y = CumSum(x, axis)", x, {"axis": np.array(1)})
+        yield Case("top k", "y, at = TopK(x, k)", x, {"k": np.array([min(shape[1], 10)])})
+
+
+def _sequences() -> Iterator[Case]:
+    for shape in ((1, 4, 16, 32), (1, 12, 512, 64), (2, 3, 77, 40)):
+        yield Case("attention", "y = Attention(q, k, v)", dict.fromkeys("qkv", shape))
+    yield Case("attention", "y = Attention(q, k, v)", {"q": (1, 8, 1, 64), **dict.fromkeys("kv", (1, 8, 500, 64))})
+    for duration, batch, units in ((1, 1, 128), (100, 1, 256), (50, 16, 128), (28, 3, 21)):
+        for cell, gates in (("LSTM", 4), ("GRU", 3)):
+            weights = {name: _RNG.standard_normal((1, gates * units, units), np.float32) / units for name in "wr"}
+            body = f"y = {cell}<hidden_size={units}>(x, w, r)"
+            yield Case(cell.lower(), body, {"x": (duration, batch, units)}, weights)
+    for shape in ((1, 256, 1), (96, 512, 1), (11, 400, 1)):
+        yield Case("fft", "y = DFT<onesided=1>(x)", {"x": shape})
+    for count in (100, 5000):
+        limits = {"most": np.array([100]), "overlap": _floats(0.5), "least": _floats(0)}
+        inputs = {"boxes": (1, count, 4), "scores": (1, 3, count)}
+        yield Case("suppression", "y = NonMaxSuppression(boxes, scores, most, overlap, least)", inputs, limits)
+
+
+def _products() -> Iterator[Case]:
+    for rows, depth, columns in ((1, 256, 256), (512, 512, 512), (37, 131, 67)):
+        yield Case("matmul", "y = MatMul(x, w)", {"x": (rows, depth)}, {"w": (depth, columns)})
+    for shape in ((1, 16, 8, 8), (1, 64, 56, 56), (2, 37, 29, 31)):
+        x, channels = {"x": shape}, shape[1]
+        yield Case("conv", "y = Conv<pads=[1,1,1,1]>(x, w)", x, {"w": (channels, channels, 3, 3)})
+        yield Case("depthwise", f"y = Conv<pads=[1,1,1,1], group={channels}>(x, w)", x, {"w": (channels, 1, 3, 3)})
+        yield Case("max pool", "y = MaxPool<kernel_shape=[3,3], strides=[2,2]>(x)", x)
+
+
+def _best_seconds(call: Call, budget: float) -> float:
+    best, deadline = math.inf, time.perf_counter() + budget
+    while (start := time.perf_counter()) < deadline:
+        call()
+        best = min(best, time.perf_counter() - start)
+    return best
+
+
+def race(case: Case, options: Options, budget: float) -> Sequence[float]:
+    """Strop's and ONNX Runtime's seconds per call, once they are seen to agree."""
+    with tempfile.TemporaryDirectory() as folder:
+        feeds = case.save(path := Path(folder, "kernel.onnx"))
+        calls = [ENGINES[engine].load(path, options)(feeds) for engine in ("strop", "onnxruntime")]
+    ours, theirs = (outputs_of(call)[0] for call in calls)
+    np.testing.assert_allclose(ours, theirs, atol=2e-4 * np.abs(theirs).max(), err_msg=case.name)
+    turns = [[_best_seconds(call, budget / _TURNS) for call in calls] for _ in range(_TURNS)]
+    return np.min(turns, 0).tolist()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("patterns", nargs="*", help="parts of case names; all cases by default")
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--seconds", type=float, default=0.2, help="how long to time each engine on each case")
+    arguments = parser.parse_args()
+    cases = [case for family in (_pointwise, _moves, _rows, _sequences, _products) for case in family()]
+    ratios = []
+    print(f"{'case':38}{'Strop us':>10}{'ORT us':>10}{'ratio':>7}")
+    for case in sorted(cases, key=lambda case: case.family):
+        if matches(case.name, arguments.patterns):
+            ours, theirs = race(case, Options(arguments.threads), arguments.seconds)
+            ratios.append(theirs / ours)
+            print(f"{case.name:38}{ours * 1e6:10.1f}{theirs * 1e6:10.1f}{ratios[-1]:7.2f}", flush=True)
+    if ratios:
+        print(f"geometric mean {statistics.geometric_mean(ratios):.2f}, worst {min(ratios):.2f}")
+
+
+if __name__ == "__main__":
+    main()
