@@ -142,8 +142,15 @@ def litert_results(data, calls, *, delegated=True):
         for detail, array in pairs:
             interpreter.set_tensor(detail["index"], array)
         interpreter.invoke()
-        results.append([interpreter.get_tensor(detail["index"]) for detail in interpreter.get_output_details()])
+        results.append([_fetch(interpreter, detail) for detail in interpreter.get_output_details()])
     return results
+
+
+def _fetch(interpreter, detail):
+    """LiteRT refuses to hand out an empty tensor."""
+    return (
+        np.zeros(detail["shape"], detail["dtype"]) if 0 in detail["shape"] else interpreter.get_tensor(detail["index"])
+    )
 
 
 def assert_agree(file, calls=None, *, steps=1, tolerance=1e-4, delegated=True):

@@ -57,7 +57,7 @@ def test_lstm(f, kind, dtype):
         inputs.append(f.input(sequence_shape(kind, time_major)) if is_stacked or f.pick(False, True) else -1)
         for _ in directions:
             inputs += gates(coupled, lambda: matrix(f, [UNITS, DEPTH], dtype)) if is_stacked else [-1] * 4
-        options["mergeOutputs"] = f.pick(False, True)
+        options["mergeOutputs"] = time_major and f.pick(False, True)  # Else LiteRT leaves parts unwritten.
         outputs += [] if options["mergeOutputs"] else [f.output()]
     elif normalized:
         inputs += gates(coupled, lambda: f.weights([UNITS]))

@@ -78,12 +78,12 @@ class Options:
 
 
 @functools.cache
-def _accessors(table: type) -> dict[str, Any]:
+def _accessors(table: str) -> dict[str, Any]:
     """The function that reads each field of a generated table."""
     # A vector has an accessor that takes an index, and others with these endings.
     return {
         re.sub(r"(?<=.)([A-Z])", r"_\1", name.removesuffix("AsNumpy")).lower(): method
-        for name, method in vars(table).items()
+        for name, method in vars(getattr(tflite, table)).items()
         if inspect.isfunction(method) and method.__code__.co_argcount == 1 and not name.endswith(("IsNone", "Length"))
     }
 
@@ -95,11 +95,11 @@ def _options(operator: Any) -> Options:
     if table is not None and kinds[1] == _CASE_OPTIONS:
         branches = table.GetVectorAsNumpy(Int32Flags, field_offset(table, 0)) if field_offset(table, 0) else 0
         return Options({"branches": _integers(branches)})
-    if table is None or name in (None, "NONE"):
+    if table is None or name is None or name == "NONE":
         return Options({})
     reader = getattr(tflite, name)()
     reader.Init(table.Bytes, table.Pos)
-    fields = {field: read(reader) for field, read in _accessors(type(reader)).items()}
+    fields = {field: read(reader) for field, read in _accessors(name).items()}
     if name == "FullyConnectedOptions":
         fields["quant_spec"] = bool(field_offset(table, _QUANT_SPEC_FIELD))
     return Options({field: item.tolist() if isinstance(item, np.ndarray) else item for field, item in fields.items()})

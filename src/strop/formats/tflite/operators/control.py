@@ -5,15 +5,13 @@ such as weights and the handles of variables, is handed to it as it is instead.
 """
 
 from collections.abc import Sequence
-from itertools import zip_longest
 
 import numpy as np
 
-from strop.formats.base import contents
+from strop.formats.base import contents, listed
 from strop.formats.tflite.call import Call, converts
 from strop.formats.tflite.tensors import encoding_of
-from strop.formats.tflite.variables import Variables
-from strop.graph import Expr, Graph, ModelError, TensorType, Undecided, Value
+from strop.graph import Expr, Graph, ModelError, TensorType, Undecided, UnsupportedError, Value
 from strop.graph.dims import fresh_symbol
 from strop.graph.evaluate import evaluate_graph
 from strop.ops import Builder
@@ -84,12 +82,9 @@ class _Passage:
             values[position] = g.input(str(position), tensor)
         variables = self.call.scope.variables.nested(dict(zip(self.numbers, values[self.count :], strict=True)))
         outputs = self.call.scope.run(index, g, values[: self.count], variables)
-        self._check_nothing_is_lost(variables)
+        if lost := [variables.names[number] for number in variables.current if number not in self.numbers]:
+            raise UnsupportedError(f"the variables {listed(lost)} get their first value inside it")
         return g, outputs, [variables.current[number] for number in self.numbers]
-
-    def _check_nothing_is_lost(self, variables: Variables) -> None:
-        for number in variables.current.keys() - set(self.numbers):
-            raise ModelError(f"the variable {variables.names[number]!r} gets its first value inside it")
 
     def leave(self, results: Sequence[Value]) -> list[Value]:
         """The outputs among the results, after storing the variables that end them."""
@@ -127,7 +122,7 @@ def _differing_sizes(first: Graph, second: Graph) -> tuple[Expr, ...]:
     pairs = list(zip(first.outputs.values(), second.outputs.values(), strict=True))
     if any(a.rank != b.rank for a, b in pairs):
         raise Undecided("its branches give tensors of different ranks")
-    return tuple(fresh_symbol("size") for a, b in pairs for x, y in zip_longest(a.shape, b.shape) if x != y)
+    return tuple(fresh_symbol("size") for a, b in pairs for x, y in zip(a.shape, b.shape, strict=True) if x != y)
 
 
 @converts("IF")
@@ -143,7 +138,9 @@ def if_(call: Call) -> list[Value]:
 def case(call: Call) -> list[Value]:
     """An index that names no branch runs the last."""
     g, branches = call.g, call.options.branches or ()
-    if len(branches) < 2:
+    if not branches:
+        raise ModelError("it has no branches")
+    if len(branches) == 1:
         return call.scope.run(branches[0], g, call.inputs[1:])
     tests = [g.elementwise("equal", g.reshape(call[0], ()), number) for number in range(len(branches) - 1)]
     return _choose(call, tests, branches)
