@@ -1,0 +1,106 @@
+"""A group's tail: applying its pointwise nodes to a result in registers, and storing what comes out."""
+
+from dataclasses import dataclass
+from math import prod
+
+from strop.backends.gpu.kernels.codes import round_steps, to_stored, to_working, zero_point
+from strop.backends.gpu.kernels.kernel import Kernel
+from strop.backends.gpu.language import INT, Var, offset_of
+from strop.graph import FLOAT32, Encoding, Node, Value
+from strop.graph.dims import static
+from strop.ops.elementwise import Elementwise, Pointwise, Reinterpret
+from strop.plan.fusion import Group
+from strop.plan.tails import broadcast_runs, byte_table
+
+
+@dataclass(frozen=True)
+class _Rounded:
+    """A tensor's elements in both forms. The compiler drops whichever nothing reads."""
+
+    stored: Var
+    working: Var
+    encoding: Encoding
+
+
+class Epilogue:
+    """Stores a kernel's results through the group's tail, keeping every rounding that separate layers would make.
+
+    The output is seen as a matrix whose columns are its axes from `axis` on, by default the last one.
+    A vector lies along a row.
+    """
+
+    def __init__(self, k: Kernel, group: Group, axis: int | None = None) -> None:
+        self.k, self.group = k, group
+        self.shape = static(group.output.shape)
+        self.axis = max(len(self.shape) - 1, 0) if axis is None else axis
+        self.rows, self.columns = prod(self.shape[: self.axis]), prod(self.shape[self.axis :])
+
+    def store_real(self, real: Var, row: str, column: str) -> None:
+        """The head's result as real numbers, or plain integers."""
+        quantization = self._head.quantization
+        self.store_working(real / quantization.scale if quantization else real, row, column)
+
+    def store_working(self, working: Var, row: str, column: str) -> None:
+        """The same, but in unrounded steps if it is quantized."""
+        self._finish({self._head: self._round(working, self._head.encoding)}, row, column, working.lanes)
+
+    def store_codes(self, stored: Var, row: str, column: str) -> None:
+        """The head's result as memory would hold it."""
+        self._finish({self._head: _from_stored(stored, self._head.encoding)}, row, column, stored.lanes)
+
+    def store_tail(self, row: str, column: str, lanes: int) -> None:
+        """For a group without a head."""
+        self._finish({}, row, column, lanes)
+
+    @property
+    def _head(self) -> Value:
+        assert self.group.head is not None
+        return self.group.head.output
+
+    def _finish(self, known: dict[Value, _Rounded], row: str, column: str, lanes: int) -> None:
+        for value in self.group.side_inputs:
+            known[value] = self._load(value, row, column, lanes)
+        for node in self.group.tail:
+            known[node.output] = self._apply(node, known)
+        target = self.k.tensor(self.group.output) + offset_of([row, column], [self.columns, 1])
+        target.store(known[self.group.output].stored.splat(lanes))
+
+    def _load(self, value: Value, row: str, column: str, lanes: int) -> _Rounded:
+        if value.constant is not None and value.type.is_per_axis:
+            pointer, encoding = self.k.constant(value.encoding.decode(value.constant)), FLOAT32
+        else:
+            pointer, encoding = self.k.tensor(value), value.encoding
+        varies = any(varies for _, varies in broadcast_runs(value, self.shape, self.axis, len(self.shape)))
+        runs = broadcast_runs(value, self.shape, 0, self.axis)
+        stride = self.columns if varies else 1
+        for (length, moves), at in zip(runs[::-1], self.k.unravel(row, static(n for n, _ in runs))[::-1], strict=True):
+            if moves:
+                pointer, stride = pointer + offset_of([at], [stride]), stride * int(length)
+        return _from_stored((pointer + column).load(lanes) if varies else pointer.load(), encoding)
+
+    def _apply(self, node: Node, known: dict[Value, _Rounded]) -> _Rounded:
+        k, output = self.k, node.output.encoding
+        operands = [known[value] for value in node.inputs]
+        if isinstance(node.op, Reinterpret):
+            return _from_stored(operands[0].stored, output)
+        for value, operand in zip(node.inputs, operands, strict=True):
+            if value.constant is not None or (table := byte_table(node, value)) is None:
+                continue
+            if isinstance(node.op, Elementwise) and node.op.function == "clip" and operand.encoding == output:
+                low, high = (int(code) - zero_point(output) for code in (table[0], table[-1]))
+                steps = k.math.minimum(k.math.maximum(operand.working, low), high)
+                return _Rounded(to_stored(k, steps, output), steps, output)
+            # A table gives the reference's bits however the device approximates a function.
+            return _from_stored(k.constant(table).pick(operand.stored.to(INT) - value.encoding.code_range[0]), output)
+        assert isinstance(node.op, Pointwise)
+        result = node.op.apply(k.math, [x.working for x in operands], [x.encoding for x in operands], output)
+        return self._round(result, output)
+
+    def _round(self, result: Var, encoding: Encoding) -> _Rounded:
+        working = round_steps(self.k, result, encoding) if encoding.quantization else result
+        stored = to_stored(self.k, working, encoding)
+        return _from_stored(stored, encoding) if encoding.is_half else _Rounded(stored, working, encoding)
+
+
+def _from_stored(stored: Var, encoding: Encoding) -> _Rounded:
+    return _Rounded(stored, to_working(stored, encoding), encoding)
