@@ -49,10 +49,14 @@ class Case:
         else:
             dtype, quantization = np.int8, Quantization(self.rng.uniform(1, 2, channels) * spread / 150, 0, axis)
         unit = Quantization(x.quantization.scale * np.asarray(quantization.scale), 0, 0)
-        return [
-            self.g.constant(random_array(self.rng, shape, dtype), quantization=quantization),
-            self.g.constant(self.rng.integers(-3000, 3000, channels), np.int32, unit),
-        ]
+        codes, bias = random_array(self.rng, shape, dtype), self.rng.integers(-3000, 3000, channels)
+        if deviation := self.pick(0, 12, 30):  # Trained weights are mostly small, which some kernels exploit.
+            small = np.rint(self.rng.standard_normal(shape) * deviation) + np.max(quantization.zero_point)
+            codes = np.where(self.rng.random(shape) < 0.002, codes, np.clip(small, *Encoding(dtype).code_range)).astype(
+                dtype
+            )
+        bias[0] = self.pick(bias[0], bias[0], bias[0], 2**31 - 1)
+        return [self.g.constant(codes, quantization=quantization), self.g.constant(bias, np.int32, unit)]
 
     def window(self, x, largest=5):
         """A window and its options that fit any input size."""

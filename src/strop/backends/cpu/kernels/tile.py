@@ -51,18 +51,22 @@ class Tile:
     def step_cycles(self, target: Target) -> float:
         sums = self.rows * self.vectors
         loads = self.vectors + self.rows / (4 if target.multiplies_by_lane else 1)
+        if self.dot.span > 1:
+            loads += sums - self.vectors
         stalled = _SUMS_IN_FLIGHT if self.dot.is_fused else 0
-        return max(max(sums, stalled) * self.dot.cycles, loads / 2) + loads / 20
+        return max(max(sums, stalled) * self.dot.cycles, loads / 2) + (self.rows + self.vectors) / 20
 
     def fits(self, target: Target) -> bool:
         sums = self.rows * self.vectors
         if target.multiplies_by_lane:  # A vector of each row stays live, and a pair of weights.
             return sums + self.rows + 2 <= target.registers
-        products = 0 if self.dot.is_fused else self.vectors - 1
+        if self.dot.span > 1:  # Weights are read from memory; beside the partial sums live data, a product and ones.
+            return sums + self.vectors + 4 <= target.registers
+        products = 0 if self.dot.is_fused else self.vectors - 1 + self.dot.span
         return sums + products + (self.vectors if self.rows > 1 else 1) + 1 <= target.registers
 
 
-def tile_cycles(tile: Tile, target: Target, rows: int, columns: int, steps: int) -> float:
+def tile_cycles(tile: Tile, target: Target, rows: int, columns: int, steps: float) -> float:
     """An estimate for a whole product, counting the waste at its edges."""
     finishing = 0.75 * tile.vectors * tile.rows + 6
     whole, rest = divmod(ceil_div(columns * tile.fold, tile.lanes), tile.vectors)
@@ -106,6 +110,23 @@ def pack_panels(tile: Tile, weights: Array) -> Array:
     return np.moveaxis(weights.reshape(*outer, panels, tile.columns, runs, steps, tile.depth), -4, -2)
 
 
+@dataclass(frozen=True)
+class Upcoming:
+    """Weights to prefetch from `start` on, at `rate` bytes per step."""
+
+    start: Pointer
+    rate: int
+
+    @staticmethod
+    def part(panel: Pointer, tile: Tile, steps: int, index: Index, passes: int) -> "Upcoming":
+        """The part of the next panel that falls to pass `index` of the usual `passes` over the current one."""
+        rate = max(ceil_div(tile.step_elements * panel.dtype.itemsize, passes), 4)
+        return Upcoming(panel.view(np.uint8) + panel.k.min(index, passes - 1) * (rate * steps), rate)
+
+    def after(self, steps: Index) -> "Upcoming":
+        return Upcoming(self.start + steps * self.rate, self.rate)
+
+
 def accumulate(
     k: Kernel,
     tile: Tile,
@@ -115,18 +136,19 @@ def accumulate(
     length: Index,
     *,
     may_overread: bool = False,
-    upcoming: Pointer | None = None,
+    upcoming: Upcoming | None = None,
 ) -> None:
     """`sums[row * len(weights) + vector] += rows[row][:length] . that vector's weights`.
 
     Each of `weights` advances by `tile.step_elements` per step. A run-time `length` must be whole steps.
-    With `may_overread`, a last partial step reads on, which is right only for integers. One line from
-    `upcoming` on is prefetched per iteration.
+    With `may_overread`, a last partial step reads on, which is right only for integers.
     """
     instructions, dot, vector_length = k.target.instructions, tile.dot, tile.lanes * tile.dot.depth
     by_lane = k.target.multiplies_by_lane and tile.fold == 1
     unit = np.dtype(f"u{dot.data.itemsize * dot.depth}") if dot.depth > 1 else dot.data
     unroll = k.target.lanes(unit) if by_lane else 4 if len(sums) * (1 if dot.is_fused else 1.5) <= 12 else 2
+    together = max(dot.span, 1)
+    unroll = max(unroll, together)
 
     def data(source: Pointer, steps: int, count: int) -> Var:
         """`count` elements, and zeros up to whole steps."""
@@ -141,18 +163,30 @@ def accumulate(
         panels = [panel + first * tile.step_elements for panel in weights]
         sources = [row + first * tile.depth for row in rows]
         held = [data(source, steps, count).part(0, unroll) for source in sources] if by_lane else []
-        for step in range(steps):
-            vectors = [(panel + step * tile.step_elements).load(vector_length).to(dot.weights) for panel in panels]
+        for line in range(0, steps * upcoming.rate if upcoming else 0, CACHE_LINE):
+            assert upcoming is not None
+            (upcoming.after(first).start + line).prefetch(2)
+
+        def vectors(step: int) -> list[Var]:
+            return [(panel + step * tile.step_elements).load(vector_length).to(dot.weights) for panel in panels]
+
+        def spread(row: int, step: int) -> Var:
             if by_lane:
-                spread = [some.shuffle([step] * tile.lanes).view(dot.data) for some in held]
-                for at, vector in enumerate(vectors):
-                    for row, slot in enumerate(range(at, len(sums), len(vectors))):
-                        sums[slot] = instructions.dot(k, dot, sums[slot], spread[row], vector)
+                return held[row].shuffle([step] * tile.lanes).view(dot.data)
+            some = data(sources[row] + step * tile.depth, 1, min(count - step * tile.depth, tile.depth))
+            return some.splat(tile.lanes).view(dot.data)
+
+        for step in range(0, steps, together):
+            shared = vectors(step) if together == 1 else None
+            if by_lane:
+                for at, vector in enumerate(shared or ()):
+                    for row, slot in enumerate(range(at, len(sums), len(panels))):
+                        sums[slot] = instructions.dot(k, dot, sums[slot], spread(row, step), vector)
                 continue
-            for row, source in enumerate(sources):
-                some = data(source + step * tile.depth, 1, min(count - step * tile.depth, tile.depth))
-                line = slice(row * len(vectors), (row + 1) * len(vectors))
-                sums[line] = instructions.dot_row(k, dot, sums[line], some.splat(tile.lanes).view(dot.data), vectors)
+            for row in range(len(rows)):
+                own = slice(row * len(panels), (row + 1) * len(panels))
+                operands = [(spread(row, at), shared or vectors(at)) for at in range(step, min(step + together, steps))]
+                sums[own] = instructions.dot_row(k, dot, sums[own], operands)
 
     if isinstance(length, int) and ceil_div(length, tile.depth) * len(sums) <= _MOST_UNROLLED and not by_lane:
         multiply(0, length)
@@ -160,8 +194,6 @@ def accumulate(
     span = unroll * tile.depth
     whole_steps = length // span * unroll
     for first in k.range(0, whole_steps, unroll, carry=sums):
-        if upcoming is not None:
-            (upcoming.view(np.uint8) + first * (CACHE_LINE // unroll)).prefetch(2)
         multiply(first, span)
     if isinstance(length, Var):
         for first in k.range(whole_steps, length // tile.depth, carry=sums):

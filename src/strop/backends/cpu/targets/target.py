@@ -25,15 +25,14 @@ class Dot:
     depth: int
     is_fused: bool = True
     """False where multiplying and adding are separate instructions."""
+    cycles: float = 0.5
+    """Per vector, at full rate."""
+    span: int = 0
+    """If not zero, pairs of products from this many steps are added in 16 bits, which the weights must not overflow."""
 
     @staticmethod
-    def of(data: DTypeLike, weights: DTypeLike, sums: DTypeLike, depth: int, *, is_fused: bool = True) -> Dot:
-        return Dot(np.dtype(data), np.dtype(weights), np.dtype(sums), depth, is_fused)
-
-    @property
-    def cycles(self) -> float:
-        """Per vector, at full rate."""
-        return 0.5 if self.is_fused else 0.625
+    def of(data: DTypeLike, weights: DTypeLike, sums: DTypeLike, depth: int, **options: Any) -> Dot:
+        return Dot(np.dtype(data), np.dtype(weights), np.dtype(sums), depth, **options)
 
 
 FLOAT32_DOT = Dot.of(np.float32, np.float32, np.float32, 1)
@@ -50,9 +49,13 @@ class Instructions:
         parts = [products.shuffle(range(start, products.lanes, dot.depth)) for start in range(dot.depth)]
         return sums + sum(parts[1:], parts[0])
 
-    def dot_row(self, k: Emitter, dot: Dot, sums: Sequence[Var], data: Var, weights: Sequence[Var]) -> list[Var]:
-        """One row of a register tile."""
-        return [self.dot(k, dot, total, data, vector) for total, vector in zip(sums, weights, strict=True)]
+    def dot_row(
+        self, k: Emitter, dot: Dot, sums: Sequence[Var], steps: Sequence[tuple[Var, Sequence[Var]]]
+    ) -> list[Var]:
+        """One row of a register tile, for one step or up to `dot.span`: each step's data and vectors of weights."""
+        for data, weights in steps:
+            sums = [self.dot(k, dot, total, data, vector) for total, vector in zip(sums, weights, strict=True)]
+        return list(sums)
 
     def round(self, k: Emitter, x: Var) -> Var:
         """float32 to int32, ties to even. Exact below 2**22; larger numbers keep their sign and stay large."""
@@ -97,6 +100,8 @@ class Target:
     integer_dots: tuple[Dot, ...]
     """Fastest first. The last takes int16 operands."""
     instructions: Instructions
+    narrow_dots: tuple[Dot, ...] = ()
+    """Faster still, but with a `span`."""
     multiplies_by_lane: bool = False
     """Whether one operand of a multiply-add can be a lane of a register, so that no broadcast is needed."""
     converts_float16: bool = True

@@ -9,12 +9,17 @@ import numpy as np
 from strop.backends.cpu.emit import Emitter, Pointer, Var
 from strop.backends.cpu.targets.target import Dot, Instructions, Target
 
+# LLVM's names by vector size, where they follow no rule.
+_IRREGULAR = {
+    "pmadd.wd": ("sse2.pmadd.wd", "avx2.pmadd.wd", "avx512.pmaddw.d.512"),
+    "pmadd.ub.sw": ("ssse3.pmadd.ub.sw.128", "avx2.pmadd.ub.sw", "avx512.pmaddubs.w.512"),
+    "pshuf.b": ("ssse3.pshuf.b.128", "avx2.pshuf.b", "avx512.pshuf.b.512"),
+}
+
 
 def _intrinsic(name: str, like: Var) -> str:
-    bits = 8 * like.dtype.itemsize * like.lanes
-    if bits == 128:
-        return f"llvm.x86.{'ssse3' if name == 'pshuf.b' else 'sse2'}.{name}{'' if name == 'pmadd.wd' else '.128'}"
-    return f"llvm.x86.avx2.{name}" if bits == 256 else f"llvm.x86.avx512.{name.replace('pmadd.wd', 'pmaddw.d')}.512"
+    names = _IRREGULAR.get(name, (f"sse2.{name}.128", f"avx2.{name}", f"avx512.{name}.512"))
+    return "llvm.x86." + names[(16, 32, 64).index(like.dtype.itemsize * like.lanes)]
 
 
 @dataclass(frozen=True)
@@ -28,23 +33,33 @@ class X86Instructions(Instructions):
         return x.dtype.itemsize * x.lanes in (16, 32, self.widest)
 
     def dot(self, k: Emitter, dot: Dot, sums: Var, data: Var, weights: Var) -> Var:
-        if dot.sums.kind == "f" or not self._fits(sums):
+        if dot.sums.kind == "f" or dot.span or not self._fits(sums):
             return super().dot(k, dot, sums, data, weights)
         if self.has_vnni:
             name = "vpdpbusd" if dot.depth == 4 else "vpdpwssd"
             return k.call(f"llvm.x86.avx512.{name}.{32 * sums.lanes}", sums, sums, data, weights)
         return sums + k.call(_intrinsic("pmadd.wd", sums), sums, data, weights)
 
-    def dot_row(self, k: Emitter, dot: Dot, sums: Sequence[Var], data: Var, weights: Sequence[Var]) -> list[Var]:
+    def dot_row(
+        self, k: Emitter, dot: Dot, sums: Sequence[Var], steps: Sequence[tuple[Var, Sequence[Var]]]
+    ) -> list[Var]:
         if not self._fits(sums[0]):
-            return super().dot_row(k, dot, sums, data, weights)
-        if not dot.is_fused:  # All products and then all sums keep more pipes busy than taking turns.
-            products = [k.call(_intrinsic("pmadd.wd", sums[0]), sums[0], data, vector) for vector in weights]
-            row = [total + product for total, product in zip(sums, k.pin(products, "v"), strict=True)]
-        else:
-            row = super().dot_row(k, dot, sums, data, weights)
+            return super().dot_row(k, dot, sums, steps)
         # Left alone, LLVM loads ahead and regroups sums until a full tile spills.
-        return k.pin(row, "v")
+        if dot.is_fused:
+            return k.pin(super().dot_row(k, dot, sums, steps), "v")
+        if dot.span:
+            ones = k.full(1, np.int16, 2 * sums[0].lanes)
+            pairs = [
+                [k.call(_intrinsic("pmadd.ub.sw", ones), ones, data, x) for x in weights] for data, weights in steps
+            ]
+            operands = [(sum(column[1:], column[0]), ones) for column in zip(*pairs, strict=True)]
+        else:
+            ((data, weights),) = steps
+            operands = [(data, vector) for vector in weights]
+        # All products and then all sums keep more pipes busy than taking turns.
+        products = k.pin([k.call(_intrinsic("pmadd.wd", sums[0]), sums[0], *pair) for pair in operands], "v")
+        return k.pin([total + product for total, product in zip(sums, products, strict=True)], "v")
 
     def round(self, k: Emitter, x: Var) -> Var:
         if not self._fits(x):
@@ -82,7 +97,7 @@ class X86Instructions(Instructions):
 
 _VNNI_DOTS = (Dot.of(np.uint8, np.int8, np.int32, 4), Dot.of(np.int16, np.int16, np.int32, 2))
 
-# Without VNNI the 8-bit multiply-add saturates at 16 bits, so operands are widened first.
+# Without VNNI the 8-bit multiply-add saturates at 16 bits, so operands are widened unless the weights are small.
 AVX2 = Target(
     name="avx2",
     architecture="x86_64",
@@ -90,7 +105,11 @@ AVX2 = Target(
     features=("avx2", "fma", "f16c", "bmi2"),
     vector_bytes=32,
     registers=16,
-    integer_dots=(Dot.of(np.int16, np.int16, np.int32, 2, is_fused=False),),
+    integer_dots=(Dot.of(np.int16, np.int16, np.int32, 2, is_fused=False, cycles=0.625),),
+    narrow_dots=tuple(
+        Dot.of(np.uint8, np.int8, np.int32, 4, is_fused=False, cycles=cycles, span=span)
+        for span, cycles in ((1, 1.045), (2, 0.85), (4, 0.76))
+    ),
     instructions=X86Instructions(32, has_vnni=False),
 )
 AVX2_VNNI = replace(
@@ -98,6 +117,7 @@ AVX2_VNNI = replace(
     name="avx2-vnni",
     features=(*AVX2.features, "avxvnni"),
     integer_dots=_VNNI_DOTS,
+    narrow_dots=(),
     instructions=X86Instructions(32, has_vnni=True),
 )
 AVX512 = replace(
@@ -115,5 +135,6 @@ AVX512_VNNI = replace(
     name="avx512-vnni",
     features=(*AVX512.features, "avx512vnni"),
     integer_dots=_VNNI_DOTS,
+    narrow_dots=(),
     instructions=X86Instructions(64, has_vnni=True),
 )

@@ -1,8 +1,9 @@
 """Which multiply-add instruction a layer uses, and its weights and bias restated for that instruction."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from strop.backends.cpu.targets import Dot
 from strop.backends.cpu.targets.target import FLOAT32_DOT, FLOAT64_DOT
 from strop.graph import Array, Encoding, Node
 from strop.ops.contraction import Contraction, MatMul
+
+_Made = TypeVar("_Made")
 
 
 @dataclass(frozen=True)
@@ -35,13 +38,28 @@ class Products:
         return low - zero_point(self.data), high - zero_point(self.data)
 
     @cached_property
+    def weight_range(self) -> tuple[int, int]:
+        return int(self.weights.min()), int(self.weights.max())
+
+    @cached_property
+    def totals(self) -> Array:
+        return self.weights.sum((1, 2, 3), np.int64)
+
+    @cached_property
+    def _largest_sums(self) -> Array:
+        size = np.abs(self.weights).sum((1, 2, 3), np.int64)
+        positive, negative = (size + self.totals) // 2, (size - self.totals) // 2
+        low, high = self.data_range
+        return np.maximum(positive * high - negative * low, negative * high - positive * low)
+
+    @property
     def largest_sum(self) -> int:
         """A bound on the size of any integer sum, without its bias."""
-        rows = self.weights.reshape(len(self.weights), -1)
-        total, size = rows.sum(1, np.int64), np.abs(rows).sum(1, np.int64)
-        positive, negative = (size + total) // 2, (size - total) // 2
-        low, high = self.data_range
-        return int(np.maximum(positive * high - negative * low, negative * high - positive * low).max())
+        return int(self._largest_sums.max())
+
+    @property
+    def largest_result(self) -> float:
+        return float(((self._largest_sums + np.abs(self.bias)) * np.float64(1) * self.multiplier).max())
 
 
 def products_of(node: Node) -> Products:
@@ -79,9 +97,28 @@ class Arithmetic:
     fill: int = 0
     weight_zero: int = 0
     is_tame: bool = False
+    late_bias: Array | None = None
+    """A bias too large for 32-bit sums, which is added in float64 as they are scaled."""
 
-    def finish(self, sums: Var, multiplier: Var | None) -> Var:
-        return sums if multiplier is None else sums.to(np.float32) * multiplier
+    def finish(self, sums: Var, fetch: Callable[[Array], Var]) -> Var:
+        """Sums as the epilogue takes them. `fetch` gives their channels' elements of a per-channel array."""
+        if self.multiplier is None:
+            return sums
+        if self.late_bias is not None:
+            sums = sums.to(np.float64) + fetch(self.late_bias)
+        return sums.to(np.float32) * fetch(self.multiplier)
+
+
+def per_array(make: Callable[..., _Made]) -> Callable[[Array], _Made]:
+    """`make`, called only once for each array."""
+    made: dict[int, _Made] = {}
+
+    def once(array: Array) -> _Made:
+        if id(array) not in made:
+            made[id(array)] = make(array)
+        return made[id(array)]
+
+    return once
 
 
 def choose_arithmetic(products: Products, dots: Sequence[Dot], *, sums_rows: bool = False) -> Arithmetic:
@@ -91,44 +128,26 @@ def choose_arithmetic(products: Products, dots: Sequence[Dot], *, sums_rows: boo
         dot = FLOAT64_DOT if weights.dtype == np.float64 else FLOAT32_DOT
         return Arithmetic(dot, Storage(dot.data), weights, bias)
     largest = products.largest_sum + int(np.abs(bias).max())
-    is_tame = multiplier is not None and largest * float(multiplier.max()) < 2**30
-    zero, lightest, heaviest = zero_point(products.data), int(weights.min()), int(weights.max())
-    for dot in dots:
-        if dot.sums.kind == "f":
-            if largest < 2**24:
-                return Arithmetic(
-                    dot,
-                    Storage(dot.data, zero),
-                    weights.astype(dot.weights),
-                    bias.astype(dot.sums),
-                    multiplier,
-                    is_tame=is_tame,
-                )
-            continue
+    is_tame = multiplier is not None and products.largest_result < 2**30
+    zero = zero_point(products.data)
+    # Plain integer sums may wrap; scaled ones must not.
+    for dot in dots if multiplier is None or products.largest_sum < 2**31 else ():
         fill = _shift_into(products.data_range, dot.data)
-        weight_zero = _shift_into((lightest, heaviest), dot.weights)
-        # Plain integer sums may wrap; scaled ones must not.
-        if (
-            fill is None
-            or weight_zero is None
-            or (weight_zero and not sums_rows)
-            or (multiplier is not None and largest >= 2**31)
-        ):
+        weight_zero = 0 if dot.span else _shift_into(products.weight_range, dot.weights)
+        if fill is None or weight_zero is None or (weight_zero and not sums_rows):
             continue
-        corrected = bias - fill * weights.sum((1, 2, 3), np.int64) if fill else bias
-        shifted = (weights + weight_zero if weight_zero else weights).astype(dot.weights, copy=False)
+        late_bias = bias.astype(np.float64) if multiplier is not None and largest >= 2**31 else None
+        start = (bias if late_bias is None else 0) - fill * products.totals
+        shifted = (
+            weights if dot.span else (weights + weight_zero if weight_zero else weights).astype(dot.weights, copy=False)
+        )
         storage = Storage(dot.data, zero - fill)
-        return Arithmetic(dot, storage, shifted, corrected.astype(np.int32), multiplier, fill, weight_zero, is_tame)
-    # float64 is exact for any sum of 16-bit products.
-    wide = FLOAT64_DOT
-    return Arithmetic(
-        wide,
-        Storage(wide.data, zero),
-        weights.astype(wide.weights),
-        bias.astype(wide.sums),
-        multiplier,
-        is_tame=is_tame,
-    )
+        return Arithmetic(
+            dot, storage, shifted, start.astype(np.int32), multiplier, fill, weight_zero, is_tame, late_bias
+        )
+    wide = FLOAT64_DOT  # Exact for any sum of 16-bit products.
+    storage = Storage(wide.data, zero)
+    return Arithmetic(wide, storage, weights.astype(wide.weights), bias.astype(wide.sums), multiplier, is_tame=is_tame)
 
 
 def _shift_into(span: tuple[int, int], dtype: np.dtype[np.integer]) -> int | None:

@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from strop.backends.cpu.emit import Index, Pointer, Var
-from strop.backends.cpu.kernels.bands.arithmetic import Products, choose_arithmetic
+from strop.backends.cpu.kernels.bands.arithmetic import Products, choose_arithmetic, per_array
+from strop.backends.cpu.kernels.bands.outliers import Outliers, split_outliers
 from strop.backends.cpu.kernels.bands.pixels import Pixel, PixelWalk
 from strop.backends.cpu.kernels.bands.stage import Geometry, Plane, Share, Sink, Stage
 from strop.backends.cpu.kernels.kernel import Kernel
-from strop.backends.cpu.kernels.tile import Tile, accumulate, choose_tile, pack_panels, tile_cycles, unfold
-from strop.backends.cpu.targets import Target
+from strop.backends.cpu.kernels.tile import Tile, Upcoming, accumulate, choose_tile, pack_panels, tile_cycles, unfold
+from strop.backends.cpu.targets import Dot, Target
 from strop.graph import Array, Expr
 from strop.graph.dims import ceil_div, typical
 from strop.plan.fusion import Group
@@ -22,29 +23,38 @@ _PREFETCH_BYTES = 128 << 10
 
 @dataclass(frozen=True)
 class _Panel:
-    """Up to a tile's width of output channels. Slots count channels with the padding of each group's last panel."""
+    """Up to a tile's width of output channels."""
 
     weights: Pointer
+    number: Index
     input_channel: Index
-    slot: Index
     channel: Index
     count: int
 
 
 class Dense(Stage):
-    def __init__(self, group: Group, geometry: Geometry, products: Products, target: Target) -> None:
+    def __init__(
+        self, group: Group, geometry: Geometry, products: Products, target: Target, dots: Sequence[Dot]
+    ) -> None:
         super().__init__(group, geometry)
         self.target, self.group_channels = target, products.weights.shape[-1]
         self.groups = geometry.channels // self.group_channels
         self.columns = geometry.output_channels // self.groups
-        self.arithmetic = choose_arithmetic(products, target.integer_dots, sums_rows=self.groups == 1)
+        self.arithmetic = choose_arithmetic(products, dots, sums_rows=self.groups == 1)
         self.storage, self.fill, self.is_integer = self.arithmetic.storage, self.arithmetic.fill, products.is_integer
         # Neighbouring taps of a row are one run of memory, unless dilation or groups part them.
         y, x = geometry.y, geometry.x
         self.runs_per_row = 1 if self.groups == 1 and x.dilation == 1 else x.taps
         self.runs, self.run_length = y.taps * self.runs_per_row, x.taps // self.runs_per_row * self.group_channels
         self.multiply_adds_per_pixel = products.weights.size
-        self.weight_bytes = self.arithmetic.weights.nbytes
+        dot = self.arithmetic.dot
+        # A product with one row waits on memory, so its weights stay as small as they can.
+        is_lean = geometry.pixels <= 2 or (isinstance(y.outputs, Expr) and group.output.rank == 2)
+        fits_bytes = dot.weights == np.int16 and -128 <= products.weight_range[0] <= products.weight_range[1] <= 127
+        self.weight_dtype = np.dtype(np.int8) if is_lean and fits_bytes else dot.weights
+        self.weight_bytes = products.weights.size * self.weight_dtype.itemsize
+        self.overreads = bool(dot.span and self.run_length % dot.depth)
+        self._extra_steps: dict[int, float] = {}
         self.name = "convolution" if geometry.taps > 1 else "product"
         self.prepare(typical(y.outputs), 0)
 
@@ -59,7 +69,21 @@ class Dense(Stage):
     def cycles(self, rows: int) -> float:
         tile = self._tile_for(rows)
         pixels, steps = rows * typical(self.geometry.x.outputs), self.runs * ceil_div(self.run_length, tile.depth)
+        steps += (
+            self._outlier_steps(tile) * (self.target.narrow_dots[0].cycles + 0.15) / tile.dot.cycles
+            if tile.dot.span
+            else 0
+        )
         return self.groups * tile_cycles(tile, self.target, pixels, self.columns, steps)
+
+    def _outlier_steps(self, tile: Tile) -> float:
+        """Per panel, judged from the first ones, with a little for starting their loop."""
+        if tile.columns not in self._extra_steps:
+            sample = self.arithmetic.weights[: 2 * tile.columns]
+            packed = pack_panels(tile, sample.reshape(len(sample), self.runs, -1))
+            extra = len(split_outliers(packed, tile.dot.span)[1].steps)
+            self._extra_steps[tile.columns] = extra / len(packed) + 0.3 * bool(extra)
+        return self._extra_steps[tile.columns]
 
     def emit(self, k: Kernel, source: Plane, sink: Sink, top: Index, bottom: Index, share: Share) -> None:
         _Band(self, k, source, sink, top, bottom).emit(share)
@@ -74,12 +98,15 @@ class _Band:
         arithmetic, tile = stage.arithmetic, stage.tile
         packed = pack_panels(tile, arithmetic.weights.reshape(stage.groups, stage.columns, stage.runs, -1))
         self.panels_per_group, self.panel_elements = packed.shape[1], packed[0, 0].size
-        self.weights = k.weights(packed)
-        self.bias = self._by_slot(arithmetic.bias)
-        self.multiplier = None if arithmetic.multiplier is None else self._by_slot(arithmetic.multiplier)
+        self.outliers: Outliers | None = None
+        if tile.dot.span:
+            packed, self.outliers = split_outliers(packed.reshape(-1, *packed.shape[2:]), tile.dot.span)
+        self.weights = k.weights(packed.astype(stage.weight_dtype, copy=False))
+        self.by_slot, self.table = per_array(self._by_slot), per_array(k.weights)
         self.row_terms = self._sum_rows() if arithmetic.weight_zero else None
 
     def _by_slot(self, values: Array) -> Pointer:
+        """A per-channel array, with each group padded to whole panels."""
         spare = self.panels_per_group * self.stage.tile.columns - self.stage.columns
         return self.k.weights(np.pad(values.reshape(self.stage.groups, -1), [(0, 0), (0, spare)]))
 
@@ -110,12 +137,13 @@ class _Band:
                 for panel in panels():
                     self._multiply(tile, pixels, [panel])
             return
+        passes = ceil_div(stage.band_rows * typical(stage.geometry.x.outputs), tile.rows)
+        steps = self.panel_elements // tile.step_elements
         for panel in panels():
             for index, pixels in tiles():
-                quarter = panel.weights + self.panel_elements + index % 4 * (self.panel_elements // 4)
-                self._multiply(
-                    tile, pixels, [panel], quarter if stage.weight_bytes > _PREFETCH_BYTES and tile.rows > 1 else None
-                )
+                upcoming = Upcoming.part(panel.weights + self.panel_elements, tile, steps, index, passes)
+                is_cold = stage.weight_bytes > _PREFETCH_BYTES and passes > 1
+                self._multiply(tile, pixels, [panel], upcoming if is_cold else None)
 
     def _multiply_one_row(self, by_group: Share, first: Index, last: Index) -> None:
         """One row cannot fill the registers, so several panels do."""
@@ -133,8 +161,8 @@ class _Band:
         weights = self.weights + number * self.panel_elements
         return _Panel(
             weights,
+            number,
             group * self.stage.group_channels,
-            number * columns,
             group * self.stage.columns + index * columns,
             columns,
         )
@@ -145,7 +173,7 @@ class _Band:
         sums: list[Var],
         windows: Sequence[Pointer],
         weights: Sequence[Pointer],
-        upcoming: Pointer | None,
+        upcoming: Upcoming | None,
     ) -> None:
         k, stage, source = self.k, self.stage, self.source
         y, x = stage.geometry.y, stage.geometry.x
@@ -156,8 +184,29 @@ class _Band:
                 shift = tap_row * y.dilation * source.pitch + run * x.dilation * source.channels
                 done = (tap_row * stage.runs_per_row + run) * run_elements
                 rows, vectors = [window + shift for window in windows], [vector + done for vector in weights]
-                ahead = upcoming and upcoming + done // 4
+                ahead = upcoming and upcoming.after(
+                    (tap_row * stage.runs_per_row + run) * (run_elements // tile.step_elements)
+                )
                 accumulate(k, tile, sums, rows, vectors, stage.run_length, may_overread=may_overread, upcoming=ahead)
+
+    def _add_outliers(self, tile: Tile, sums: list[Var], windows: Sequence[Pointer], panels: Sequence[_Panel]) -> None:
+        k, outliers, geometry = self.k, self.outliers, self.stage.geometry
+        if outliers is None or not len(outliers.steps):
+            return
+        tap_rows, runs = np.divmod(outliers.runs, self.stage.runs_per_row)
+        along = runs * geometry.x.dilation * geometry.channels + outliers.steps * tile.depth
+        places = k.weights(np.stack([along, tap_rows * geometry.y.dilation], 1).astype(np.int32))
+        single, count = replace(tile, dot=k.target.narrow_dots[0]), len(sums) // len(panels)
+        for at, panel in enumerate(panels):  # Several only where there is one row.
+            own, bounds = sums[at * count : (at + 1) * count], self.table(outliers.starts) + panel.number
+            for step in k.range(bounds.load(), (bounds + 1).load(), carry=own):
+                shift = (places + step * 2).load().to(np.int64)
+                if geometry.y.taps > 1:
+                    shift += (places + step * 2 + 1).load().to(np.int64) * self.source.pitch
+                start = self.table(outliers.weights) + step * tile.step_elements
+                vectors = [start + offset * tile.depth for offset in range(0, panel.count, tile.lanes)]
+                accumulate(k, single, own, [window + shift for window in windows], vectors, tile.depth)
+            sums[at * count : (at + 1) * count] = own
 
     def _sum_rows(self) -> Pointer:
         """For each pixel, the weights' zero point times the sum of its window: a product with one column."""
@@ -180,16 +229,18 @@ class _Band:
         return terms
 
     def _multiply(
-        self, tile: Tile, pixels: Sequence[Pixel], panels: Sequence[_Panel], upcoming: Pointer | None = None
+        self, tile: Tile, pixels: Sequence[Pixel], panels: Sequence[_Panel], upcoming: Upcoming | None = None
     ) -> None:
         k, arithmetic, width = self.k, self.stage.arithmetic, tile.lanes // tile.fold
         vectors = [(panel, offset) for panel in panels for offset in range(0, panel.count, width)]
 
-        def per_column(table: Pointer) -> list[Var]:
-            return [(table + panel.slot + offset).load(width) for panel, offset in vectors]
+        fetches = [
+            per_array(lambda values, at=panel.number * tile.columns + offset: (self.by_slot(values) + at).load(width))
+            for panel, offset in vectors
+        ]
 
         def starts() -> list[Var]:
-            bias = per_column(self.bias)
+            bias = [fetch(arithmetic.bias) for fetch in fetches]
             if self.row_terms is None:
                 return bias * len(pixels)
             terms = [(self.row_terms + pixel.number + pixel.further).load() for pixel in pixels]
@@ -198,11 +249,11 @@ class _Band:
         sums = starts() if tile.fold == 1 else [k.full(0, tile.dot.sums, tile.lanes)] * tile.rows
         windows = [pixel.window + panels[0].input_channel for pixel in pixels]
         self._run_windows(tile, sums, windows, [panel.weights + at * tile.depth for panel, at in vectors], upcoming)
+        self._add_outliers(tile, sums, windows, panels)
         if tile.fold > 1:
             totals = [rows.part(at, width) for rows in unfold(k, tile, sums) for at in range(0, tile.lanes, width)]
             sums = [total + start for total, start in zip(totals, starts(), strict=False)]
-        multipliers = [None] * len(vectors) if self.multiplier is None else per_column(self.multiplier)
-        results = [arithmetic.finish(total, multipliers[at % len(vectors)]) for at, total in enumerate(sums)]
+        results = [arithmetic.finish(total, fetches[at % len(vectors)]) for at, total in enumerate(sums)]
         places = [
             replace(
                 self.sink.place(self.top, pixel.number, panel.channel, min(width, panel.count - at), pixel.further, at),
@@ -211,4 +262,4 @@ class _Band:
             for pixel in pixels
             for panel, at in vectors
         ]
-        self.sink.store(results, places, in_steps=self.multiplier is not None, is_tame=arithmetic.is_tame)
+        self.sink.store(results, places, in_steps=arithmetic.multiplier is not None, is_tame=arithmetic.is_tame)

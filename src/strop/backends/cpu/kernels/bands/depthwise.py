@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from strop.backends.cpu.emit import Index, Pointer, Var
-from strop.backends.cpu.kernels.bands.arithmetic import Products, choose_arithmetic
+from strop.backends.cpu.kernels.bands.arithmetic import Products, choose_arithmetic, per_array
 from strop.backends.cpu.kernels.bands.stage import Geometry, Plane, Share, Sink
 from strop.backends.cpu.kernels.bands.window import Block, Strip, WindowStage
 from strop.backends.cpu.kernels.kernel import Kernel
@@ -129,11 +129,11 @@ class Depthwise(WindowStage):
         return sums
 
     def finish(self, k: Kernel, strip: Strip, sums: list[Var]) -> list[Var]:
-        if self.arithmetic.multiplier is None:
-            return sums
-        table, lanes = self._pack(k, strip.block, self.arithmetic.multiplier), sums[0].lanes
-        multipliers = [(table + part * lanes).load(lanes) for part in range(self.depth)]
-        return [self.arithmetic.finish(total, multipliers[at % self.depth]) for at, total in enumerate(sums)]
+        lanes, table = sums[0].lanes, per_array(lambda values: self._pack(k, strip.block, values))
+        fetches = [
+            per_array(lambda values, at=at: (table(values) + at * lanes).load(lanes)) for at in range(self.depth)
+        ]
+        return [self.arithmetic.finish(total, fetches[at % self.depth]) for at, total in enumerate(sums)]
 
     def settle(self, target: Target) -> None:
         super().settle(target)

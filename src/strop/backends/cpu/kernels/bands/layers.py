@@ -41,9 +41,11 @@ def stage_of(group: Group, target: Target) -> Stage:
         arithmetic, memory = stage.cycles(typical(geometry.y.outputs)), stage.weight_bytes / _MEMORY_RATE
         return max(arithmetic, memory) + 0.3 * min(arithmetic, memory)
 
-    return min(
-        [Dense(group, geometry, products, target), *winograd_stages(group, geometry, products, target)], key=cost
-    )
+    options: list[Stage] = [Dense(group, geometry, products, target, target.integer_dots)]
+    if products.is_integer and products.data.dtype.itemsize == 1 and geometry.channels == products.weights.shape[-1]:
+        dots = target.narrow_dots if geometry.output_channels > target.lanes() // 2 else ()
+        options += [Dense(group, geometry, products, target, [dot]) for dot in dots]
+    return min([*options, *winograd_stages(group, geometry, products, target)], key=cost)
 
 
 def reads_in_place(stage: Stage) -> bool:

@@ -10,7 +10,7 @@ from strop.graph.dims import ceil_div, typical
 
 # Rough rates, in bytes per cycle and thread, of what does not come from the second-level cache.
 _TENSOR_RATE = 24
-_WEIGHT_RATE = 32
+_WEIGHT_RATE = 20
 _BAND_CYCLES = 150
 _HAND_OFF_CYCLES = 1500
 

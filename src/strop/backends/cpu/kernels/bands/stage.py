@@ -6,13 +6,14 @@ from typing import Any
 
 from strop.backends.cpu.emit import Index, Pointer, Var
 from strop.backends.cpu.kernels.codes import Storage
-from strop.backends.cpu.kernels.epilogue import Epilogue, Place, columns_axis
+from strop.backends.cpu.kernels.epilogue import Epilogue, Place
 from strop.backends.cpu.kernels.kernel import Kernel
 from strop.graph import Dim, Node
 from strop.graph.dims import product, typical
 from strop.ops.reduction import Pool
 from strop.ops.window import Windowed, reach
 from strop.plan.fusion import Group
+from strop.plan.tails import columns_axis
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,19 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from strop.backends.cpu.emit import Index, Pointer, Var
-from strop.backends.cpu.kernels.bands.arithmetic import Products, choose_arithmetic
+from strop.backends.cpu.kernels.bands.arithmetic import Products, choose_arithmetic, per_array
 from strop.backends.cpu.kernels.bands.stage import Axis, Geometry, Plane, Share, Sink, Stage
 from strop.backends.cpu.kernels.bands.winograd_matrices import MOST_POSITIONS, Transform, transform
 from strop.backends.cpu.kernels.kernel import Kernel
-from strop.backends.cpu.kernels.tile import CACHE_LINE, Tile, accumulate, choose_tile, pack_panels, tile_cycles
+from strop.backends.cpu.kernels.tile import (
+    CACHE_LINE,
+    Tile,
+    Upcoming,
+    accumulate,
+    choose_tile,
+    pack_panels,
+    tile_cycles,
+)
 from strop.backends.cpu.targets import Target
 from strop.graph import Array, Dim
 from strop.graph.dims import ceil_div, typical
@@ -98,7 +106,7 @@ def _stays_exact(products: Products, down: Transform, across: Transform) -> bool
     return (
         gain(down.data, across.data) * max(map(abs, products.data_range)) < 2**15
         and gain(down.weights, across.weights) * int(np.abs(products.weights).max()) < 2**15
-        and products.largest_sum * (scale & -scale) + int(np.abs(products.bias).max()) < 2**31
+        and products.largest_sum * (scale & -scale) < 2**31
     )
 
 
@@ -205,6 +213,7 @@ class Winograd(Stage):
     ) -> None:
         tile, packed = self.tile, self._packed_weights()
         weights, panel_elements = k.weights(packed), packed[0, 0].size
+        passes = ceil_div(typical(self._tiles(self.band_rows)), tile.rows)
         for position in k.range(self.positions):
             for index in k.range(first, last):
                 panel = weights + (position * packed.shape[1] + index) * panel_elements
@@ -215,7 +224,7 @@ class Winograd(Stage):
                     totals = [k.full(0, tile.dot.sums, tile.lanes)] * (tile.rows * tile.vectors)
                     start, target = inputs.at(position, at * tile.rows), sums.at(position, at * tile.rows)
                     rows = [start + row * inputs.width for row in range(tile.rows)]
-                    upcoming = panel + following * panel_elements + at % 4 * (panel_elements // 4)
+                    upcoming = Upcoming.part(panel + following * panel_elements, tile, packed.shape[3], at, passes)
                     accumulate(
                         k,
                         tile,
@@ -266,10 +275,7 @@ class Winograd(Stage):
         """Send the pixels of a tile that lie inside the image through the epilogue."""
         y, x, arithmetic, tile = self.geometry.y, self.geometry.x, self.arithmetic, self.tile
         total = self.geometry.output_channels
-        bias = k.weights(np.pad(arithmetic.bias, (0, tile.lanes)))
-        multiplier = (
-            None if arithmetic.multiplier is None else k.weights(np.pad(arithmetic.multiplier, (0, tile.lanes)))
-        )
+        table = per_array(lambda values: k.weights(np.pad(values, (0, tile.lanes))))
         scale = self.down.scale * self.across.scale
         power = scale & -scale
 
@@ -279,12 +285,10 @@ class Winograd(Stage):
                 value = (pixel + channel + offset).load(tile.lanes)
                 if scale > 1:  # The sums wrapped, but an odd factor has an inverse modulo 2**32.
                     value = value * pow(scale // power, -1, 2**32) >> power.bit_length() - 1
-                value = value + (bias + channel + offset).load(tile.lanes)
-                results.append(
-                    arithmetic.finish(value, multiplier and (multiplier + channel + offset).load(tile.lanes))
-                )
+                fetch = per_array(lambda values, at=offset: (table(values) + channel + at).load(tile.lanes))
+                results.append(arithmetic.finish(value + fetch(arithmetic.bias), fetch))
                 places.append(sink.place(row, column, channel, min(tile.lanes, count - offset), offset=offset))
-            sink.store(results, places, in_steps=multiplier is not None, is_tame=arithmetic.is_tame)
+            sink.store(results, places, in_steps=arithmetic.multiplier is not None, is_tame=arithmetic.is_tame)
 
         rows = k.min((bottom - origin[0] + y.dilation - 1) // y.dilation, self.down.outputs)
         columns = k.min((k.size(x.outputs) - origin[1] + x.dilation - 1) // x.dilation, self.across.outputs)
