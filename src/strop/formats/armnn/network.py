@@ -54,9 +54,17 @@ class Record:
     overrides: dict[int, Info] = field(default_factory=dict)
 
 
+def dtype_of(data_type: str) -> np.dtype[Any]:
+    if data_type != "BFloat16":  # Which only the API has, and whose package is slow to import.
+        return DTYPES[data_type]
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16)
+
+
 def encoding_of(data_type: str, scale: ArrayLike, offset: int = 0, axis: int | None = None) -> Encoding:
     """Arm NN gives every tensor a scale, with 0 for "none". On wide integers, 1 says the same."""
-    dtype, scales = DTYPES[data_type], np.asarray(scale)
+    dtype, scales = dtype_of(data_type), np.asarray(scale)
     if dtype.kind not in "iu" or not scales.any() or (dtype.itemsize > 2 and np.all(scales == 1)):
         return Encoding(dtype)
     return Encoding(dtype, Quantization(scales, offset, axis))

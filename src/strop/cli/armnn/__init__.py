@@ -1,0 +1,1 @@
+"""Arm NN's tools, with their original names, flags and text formats."""
