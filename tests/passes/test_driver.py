@@ -10,6 +10,8 @@ from strop.ops import Builder
 from strop.ops.control import If, While
 from strop.ops.random import Random
 from strop.passes import optimize
+from strop.passes.driver import Rewriter
+from strop.passes.patterns import Match, rule
 from tests.passes.rewriting import checked, feeds_for, names, quantized, weights
 
 
@@ -132,3 +134,10 @@ def test_an_unknown_precision_is_refused():
     g = Builder()
     with pytest.raises(InputError, match="bfloat16, got 'int8'"):
         optimize(g.build(g.input("x", (1,))), "int8")
+
+
+def test_a_rule_that_always_fits_cannot_hang_the_driver():
+    g = Builder()
+    graph = g.build(g.sub(g.input("x", (2,)), 1))
+    Rewriter(graph).run(rule(Match("sub"))(lambda g, node: g.repeat(node, *node.inputs)), sweeps=2)
+    assert evaluate_graph(graph, [np.float32([1, 3])])[0].tolist() == [0, 2]

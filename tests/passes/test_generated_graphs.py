@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from strop.graph import Expr
 from strop.ops import Builder
-from tests.passes.rewriting import checked, weights
+from tests.passes.rewriting import checked, qdq, weights
 
 
 def _transpose(g, x, pick, others):
@@ -79,16 +79,56 @@ def _layer(g, x, pick, others):
 STEPS = (_transpose, _transpose, _reshape, _reshape, _with_constant, _with_other, _unary, _along_an_axis, _layer)
 
 
-def check_random_graph(seed):
+def _rounded(g, x, pick, others=()):
+    return qdq(g, x, 2.0 ** -pick.randrange(2, 6), pick.choice([0, 0, 7, 120]), pick.choice([np.int8, np.uint8]))
+
+
+def _rounded_layer(g, x, pick, others):
+    x = _rounded(g, g.move_axis(x, 1, -1), pick) if pick.random() < 0.7 else _rounded(g, x, pick)
+    if isinstance(x.shape[-1], Expr):
+        return x
+    w = _rounded(g, weights(g, 4, *[2] * (x.rank - 2), x.shape[-1]), pick)
+    bias = qdq(g, g.mul(weights(g, 4), 0.03), 2.0 ** -pick.randrange(4, 12))
+    y = g.conv(x, w, bias, padding="same") if x.rank > 2 else g.add(g.matmul(x, g.transpose(w, (1, 0))), bias)
+    return _rounded(g, g.move_axis(g.relu(y) if pick.random() < 0.5 else y, -1, 1), pick)
+
+
+def _exact_step(g, x, pick, others):
+    axis, other = pick.randrange(x.rank), pick.choice([value for value in others if value.shape == x.shape])
+    return pick.choice(
+        [
+            lambda: g.clip(x, pick.choice([0, -1, 0.25]), pick.choice([np.inf, 1.5])),
+            lambda: g.add(x, other),
+            lambda: g.concat([x, other], axis),
+            lambda: g.pad(x, [(int(at == axis), 0) for at in range(x.rank)], fill=pick.choice([0, 2.0**-4])),
+            lambda: g.gather(x, g.constant([0, -1, 0]), axis),
+            lambda: g.reduce("max", x, axis, keepdims=True),
+            lambda: g.pool("max", x, 2, padding="same") if x.rank > 2 else x,
+        ]
+    )()
+
+
+# With powers of two as scales, floats hold every sum exactly, so integer layers must give the very same results.
+EXACT_STEPS = (_transpose, _reshape, _rounded, _rounded, _rounded_layer, _exact_step, _exact_step)
+
+
+def check_random_graph(seed, steps, tolerance):
     g, pick = Builder(), random.Random(seed)
-    values = [g.input("x", pick.choice([(2, 3, 4, 6), (1, 4, 1, 6), ("n", 4, "h", 3), (4, 6, 2)]), np.float32)]
+    x = g.input("x", pick.choice([(2, 3, 4, 6), (1, 4, 1, 6), ("n", 4, "h", 3), (4, 6, 2)]))
+    values = [x if tolerance else _rounded(g, x, pick)]
     for _ in range(pick.randrange(3, 16)):
         x = values[-1] if pick.random() < 0.8 else pick.choice(values)
-        values.append(pick.choice(STEPS)(g, x, pick, values))
-    checked(g, [values[-1], pick.choice(values)], tolerance=2e-4)
+        values.append(pick.choice(steps)(g, x, pick, values))
+    checked(g, [values[-1], pick.choice(values)], tolerance=tolerance)
+
+
+@settings(max_examples=150)
+@given(st.integers(0, 2**32))
+def test_quantized_results_keep_every_bit(seed):
+    check_random_graph(seed, EXACT_STEPS, 0)
 
 
 @settings(max_examples=250)
 @given(st.integers(0, 2**32))
-def test_results_are_unchanged(seed):
-    check_random_graph(seed)
+def test_float_results_are_unchanged(seed):
+    check_random_graph(seed, STEPS, 2e-4)

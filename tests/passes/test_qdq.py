@@ -103,3 +103,11 @@ def test_a_constant_zero_point_becomes_a_bias():
     assert names(checked(g, integer_matmul(g, g.input("x", (2, 6), np.uint8), w, g.constant(9, np.uint8)))) == [
         "MatMul"
     ]
+
+
+@pytest.mark.parametrize(("bias_scale", "expected"), [(2.0**-6, ["MatMul"]), (2.0**-10, ["MatMul", "Add"])])
+def test_a_bias_with_a_scale_of_its_own_is_never_rounded(bias_scale, expected):
+    g = Builder()
+    x = dequantize(g, g.input("x", (200, 4), np.int8), g.constant(2.0**-3))
+    y = g.matmul(x, qdq(g, weights(g, 4, 8), 2.0**-5), qdq(g, g.mul(weights(g, 8), 0.03), bias_scale))
+    assert names(checked(g, quantize(g, y, g.constant(0.25), dtype=np.int8))) == expected

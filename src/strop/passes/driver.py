@@ -11,6 +11,8 @@ from strop.passes.patterns import Kind, Match, Replacement, Rule, is_kind, kind_
 
 # A sweep rewrites its own replacements at once, so another finds only what falling use counts allow.
 _MOST_SWEEPS = 8
+# Far more than any graph needs. Should two rules ever undo each other, the sweep still ends, with a valid graph.
+_MOST_REWRITES_PER_NODE = 1000
 _LARGEST_COMPARED_CONSTANT = 64
 _MOST_CREDITED_LAYERS = 128  # Keeps the merging of a very long chain linear.
 
@@ -55,7 +57,8 @@ class Rewriter(Builder):
                 break
 
     def _sweep(self, index: "_Index") -> bool:
-        pending, changed = self.graph.nodes[::-1], False
+        pending = self.graph.nodes[::-1]
+        rewrites, most_rewrites = 0, _MOST_REWRITES_PER_NODE * len(pending)
         seen: dict[Hashable, Node] = {}
         self._positions = {}
         while pending:
@@ -65,16 +68,18 @@ class Rewriter(Builder):
             key = _identity(node)
             twin = seen.get(key)
             self.nodes, self.layers = [], node.layers
-            found = twin.outputs if twin is not None and twin in self._live else self._first_fit(node, index)
+            found: Replacement = twin.outputs if twin is not None and twin in self._live else None
+            if found is None and rewrites < most_rewrites:
+                found = self._first_fit(node, index)
             if found is None:
                 self._positions[node] = len(self._positions)
                 seen[key] = node
             else:
                 self._replace(node, found)
                 pending += self.nodes[::-1]
-                changed = True
+                rewrites += 1
         self._store()
-        return changed
+        return rewrites > 0
 
     def _first_fit(self, node: Node, index: "_Index") -> Replacement:
         for pattern, rule in index[kind_of(node)]:

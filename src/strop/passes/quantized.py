@@ -79,26 +79,29 @@ def _bias_vector(g: Rewriter, product: Any, addend: Value) -> Value | None:
 
 @rule(Match("add", Match(Contraction, name="product"), "addend"))
 def integer_bias(g: Rewriter, node: Node, product: Any, addend: Value) -> Value | None:
-    """A bias that is quantized in units of the sum joins it exactly."""
+    """A quantized bias joins the sum if its steps are whole numbers of the sum's units."""
     bias = _bias_vector(g, product, addend)
-    if bias is None or bias.quantization is None or bias.dtype != np.int32:
+    if bias is None or bias.quantization is None:
         return None
-    is_exact = np.allclose(bias.quantization.scale, product.op.sum_scale(product), rtol=1e-5, atol=0)
+    units = bias.quantization.scale / product.op.sum_scale(product)
+    if bias.dtype == np.int32:
+        is_exact = np.allclose(units, 1, rtol=1e-5, atol=0)
+    else:
+        is_exact = bias.dtype.itemsize <= 2 and np.all((units == np.rint(units)) & (units <= 2**14))
     return g.apply(product.op, *product.inputs, bias) if is_exact else None
 
 
 @rule(Match(Elementwise, Match("add", Match(Contraction, name="product"), "addend")))
 def rounded_bias(g: Rewriter, node: Node, product: Any, addend: Value) -> Value | None:
-    """Any other bias joins the sum where that moves the result by a small part of a step."""
+    """A float bias joins the sum where that moves the result by a small part of a step."""
     bias = _bias_vector(g, product, addend) if _quantizes(node) else None
-    if bias is None or bias.constant is None:
+    if bias is None or bias.constant is None or bias.quantization:
         return None
-    real = bias.encoding.decode(bias.constant)
     fused = Node(product.op, product.inputs, node.outputs)
-    fits = np.all(np.abs(real) < 2**30 * product.op.sum_scale(fused))
+    fits = np.all(np.abs(bias.constant) < 2**30 * product.op.sum_scale(fused))
     if not fits or np.max(product.op.multiplier(fused)) > _COARSEST_BIAS_UNIT:
         return None
-    return g.apply(product.op, *product.inputs, g.constant(real), out=node.output.encoding)
+    return g.apply(product.op, *product.inputs, bias, out=node.output.encoding)
 
 
 @rule(Match(Elementwise, "x"))
