@@ -155,9 +155,12 @@ def _fetch(interpreter, detail):
 
 def assert_agree(file, calls=None, *, steps=1, tolerance=1e-4, delegated=True):
     """Quantized outputs agree within `steps`, floats within `tolerance` of the largest, and the others exactly."""
-    data, calls = bytes(file), calls or [file.feeds]
-    expected = litert_results(data, calls, delegated=delegated)
-    main = file.model.subgraphs[0]
+    main, calls = file.model.subgraphs[0], calls or [file.feeds]
+    data = bytes(file)
+    # LiteRT's default kernels take only layers whose outputs are declared with their real shapes.
+    for index, array in zip(main.outputs, litert_results(data, calls[:1], delegated=delegated)[0], strict=True):
+        main.tensors[index].shape = list(array.shape)
+    expected = litert_results(bytes(file), calls, delegated=delegated)
     for backends in BACKENDS:
         model = strop.compile(strop.read(data), backends=backends, threads=1)
         for feeds, wanted in zip(calls, expected, strict=True):

@@ -257,12 +257,13 @@ class ModelFile:
 
     def reachable(self, *indices: int, skip: str = "") -> list[Subgraph]:
         """These subgraphs and all that they may run, other than through the operator `skip`."""
-        found = list(dict.fromkeys(map(self.subgraph, indices)))
-        for subgraph in found:
-            for operator in subgraph.operators:
-                inner = map(self.subgraph, operator.subgraphs if operator.kind != skip else ())
-                found += [candidate for candidate in inner if candidate not in found]
-        return found
+        found: dict[int, Subgraph] = {}
+        pending = list(indices)
+        while pending:
+            if (index := pending.pop()) not in found:
+                found[index] = self.subgraph(index)
+                pending += [inner for op in found[index].operators if op.kind != skip for inner in op.subgraphs]
+        return list(found.values())
 
     def changes_variables(self, *indices: int) -> bool:
         """Whether a call of one of these subgraphs may assign to a variable, its first value aside."""

@@ -53,7 +53,6 @@ def multiply(call: Call, x: Value, w: Value, bias: Value | None) -> Value:
 def convolve(call: Call, op: Conv, x: Value, w: Value, bias: Value | None) -> Value:
     """Each image has a range of its own."""
     g = call.g
-    symmetric = not w.type.is_per_axis
     w, w_scale, w_zero = _parts(g, w, 0)
-    x, x_scale, x_zero = quantize_dynamically(g, x, range(1, x.rank), dtype=np.int8, symmetric=symmetric)
+    x, x_scale, x_zero = quantize_dynamically(g, x, range(1, x.rank), dtype=np.int8)
     return _scaled(call, integer_conv(g, op, x, w, x_zero, w_zero), x_scale, w_scale, bias)
