@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 import strop
+from strop.backends import cache
 from strop.backends.cpu.native import system
-from strop.runtime import cache, compiler
+from strop.runtime import compiler
 from tests.runtime.models import run_script, write_onnx
 
 WEIGHTS = np.arange(64.0)
@@ -170,7 +171,7 @@ def test_a_warm_start_imports_no_reader_and_no_compiler(path):
 @pytest.mark.slow
 def test_processes_may_fill_and_clear_it_at_once(path):
     script = """
-        from strop.runtime import cache
+        from strop.backends import cache
         for turn in range(15):
             assert strop.load(sys.argv[1])(np.zeros((1, 64)))[0, 5] == 5
             if turn % 3 == 0:

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import strop
+from strop.backends import cache
 from strop.backends.cpu.native import system
 from strop.graph import ModelError, RunError
-from strop.runtime import cache
 from tests.runtime.models import accumulator, affine, countdown, layered, layered_answer, run_script, write_onnx
 
 RNG = np.random.default_rng(0)

@@ -6,7 +6,7 @@ from typer import Argument, Option
 
 from strop.cli.options import JsonOption
 from strop.cli.output import print_json, print_table, size_text
-from strop.runtime import cache
+from strop.backends import cache
 
 
 def command(

@@ -28,7 +28,8 @@ def _advice(tensor: TensorType) -> str:
         return f"convert it with x.astype(np.{tensor.dtype}) if that is what you mean"
     low, high = tensor.encoding.code_range
     codes = f"np.rint(x / {quantization.scale:.9g}) + {quantization.zero_point}"
-    return f"for codes use x.astype(np.{tensor.dtype}), and quantize real values with np.clip({codes}, {low}, {high}).astype(np.{tensor.dtype})"
+    cast = f".astype(np.{tensor.dtype})"
+    return f"if these are codes use x{cast}, or quantize real values with np.clip({codes}, {low}, {high}){cast}"
 
 
 def _converted(name: str, array: Array, tensor: TensorType, is_typed: bool) -> Array:

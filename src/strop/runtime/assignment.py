@@ -1,6 +1,7 @@
 """Giving each node to the first backend that takes it."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from strop.backends.protocol import Backend
@@ -34,22 +35,28 @@ def choose(node: Node, backends: Sequence[Backend]) -> Choice:
     return Choice(None, "; ".join(reasons))
 
 
+def by_reason(refusals: Iterable[tuple[Node, str]]) -> str:
+    """A line for each reason, with its layers."""
+    layers = defaultdict(list)
+    for node, reason in refusals:
+        layers[reason].append(repr(node))
+    return "".join(f"\n  {reason} ({', '.join(dict.fromkeys(nodes))})" for reason, nodes in layers.items())
+
+
 def check_all_taken(graph: Graph, backends: Sequence[Backend]) -> None:
     """Raise one error that names every node that no backend takes."""
 
-    def refusals(graph: Graph) -> list[str]:
-        found = []
+    def refusals(graph: Graph) -> Iterator[tuple[Node, str]]:
         for node in graph.nodes:
             if (choice := choose(node, backends)).backend is None:
-                inner = [line for subgraph in node.op.subgraphs for line in refusals(subgraph)]
-                found += inner if isinstance(node.op, Control) else [f"{node!r} ({choice.declined})"]
-        return found
+                if not isinstance(node.op, Control):
+                    yield node, choice.declined
+                for subgraph in node.op.subgraphs:
+                    yield from refusals(subgraph)
 
-    if lines := refusals(graph):
+    if lines := by_reason(refusals(graph)):
         names = ", ".join(backend.name for backend in backends)
-        raise UnsupportedError(
-            f"none of the backends ({names}) takes these layers; add 'reference' to run them:\n  " + "\n  ".join(lines)
-        )
+        raise UnsupportedError(f"none of the backends ({names}) takes these layers; add 'reference' for them:{lines}")
 
 
 @dataclass

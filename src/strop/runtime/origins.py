@@ -11,8 +11,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
+from strop.backends import cache
 from strop.graph import Array, Expr, Graph, ModelError
-from strop.runtime import cache
 from strop.runtime.compiled import Compiled, Settings
 
 if TYPE_CHECKING:

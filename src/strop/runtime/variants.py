@@ -5,10 +5,10 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
+from strop.backends import cache
 from strop.backends.cpu.native.system import FORK_GATE
 from strop.backends.protocol import Direct
 from strop.graph import Array, Bindings, InputError, ModelError, UnsupportedError
-from strop.runtime import cache
 from strop.runtime.arrays import check_shape
 from strop.runtime.compiled import Compiled, Settings, Shapes
 from strop.runtime.origins import Origin

@@ -12,8 +12,8 @@ from strop.graph import Graph, Node
 class CpuBackend:
     name = "cpu"
 
-    def __init__(self, options: Options) -> None:
-        self.machine = Machine(choose_target(options.target), options.threads)
+    def __init__(self, options: Options, *, for_host: bool = True) -> None:
+        self.machine = Machine(choose_target(options.target, for_host=for_host), options.threads)
 
     def declines(self, node: Node) -> str | None:
         return lower.declines(node, self.machine.target)

@@ -10,11 +10,11 @@ import numpy as np
 
 from strop.backends.cpu.native import system
 from strop.backends.cpu.native.image import Image, Library
-from strop.backends.cpu.native.records import LINE, Lane, Pool
+from strop.backends.cpu.native.records import LINE, MOST_SPINS, Lane, Pool
 
 MAX_THREADS = 1024
-# A spin takes 10 to 50 ns. The more workers there are, the sooner each sleeps, so that idling stays cheap.
-_MOST_SPINS, _FEWEST_SPINS, _SPINS_OF_ALL = 8192, 2048, 32768
+# The more workers there are, the sooner each sleeps, so that idling stays cheap.
+_FEWEST_SPINS, _SPINS_OF_ALL = 2048, 32768
 
 _METH_FASTCALL = 0x80
 _NEW_FROM_DESCR = 94  # Its place in NumPy's table of C functions.
@@ -82,7 +82,7 @@ class Process:
         if threads <= self._threads:
             return
         with self._growing:
-            self.pool[Pool.PATIENCE] = max(_FEWEST_SPINS, min(_MOST_SPINS, _SPINS_OF_ALL // threads))
+            self.pool[Pool.PATIENCE] = max(_FEWEST_SPINS, min(MOST_SPINS, _SPINS_OF_ALL // threads))
             for index in range(int(self.pool[Pool.WORKERS]) + 1, threads):
                 if _start_thread(self.library["strop_work"], self._prepare_lane(index)) == -1:
                     break

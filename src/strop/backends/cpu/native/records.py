@@ -5,6 +5,9 @@ from enum import IntEnum
 LINE = 16
 """Words that different threads write lie this far apart: a cache line, or the pair that is fetched together."""
 
+MOST_SPINS = 8192
+"""How long a waiting thread spins before it sleeps. A spin takes 10 to 50 ns."""
+
 FINISHED, PAUSED = 0, -1
 """Results of `execute`. A positive one is a kernel's error."""
 

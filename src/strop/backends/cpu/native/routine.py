@@ -1,6 +1,6 @@
 """`Routine`: an emitter for scalar code that calls, waits and shares memory. Every value is a 64-bit word."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -56,6 +56,7 @@ class Routine(Emitter):
     def __init__(self, name: str, parameters: int, architecture: str) -> None:
         super().__init__()
         self.name, self.architecture = name, architecture
+        self.attributes = ""
         self.parameters = [Var(self, f"%p{index}", INDEX) for index in range(parameters)]
 
     def word(self, value: Word) -> Var:
@@ -133,12 +134,18 @@ class Routine(Emitter):
             self.call_void("llvm.x86.sse.ldmxcsr", self.variables(0x9FC0 if mode is None else mode).start)
 
 
-def routines_text(routines: Sequence[Routine]) -> str:
-    """A module of routines that may call each other."""
+def constant_bytes(data: bytes) -> str:
+    """An IR constant, with its type."""
+    return f'[{len(data)} x i8] c"' + "".join(f"\\{byte:02x}" for byte in data) + '"'
+
+
+def routines_text(routines: Sequence[Routine], public: Collection[str] | None = None) -> str:
+    """A module of routines that may call each other. If `public` names some, the others are not seen outside it."""
     own = tuple(f"declare i64 @{routine.name}(" for routine in routines)
     declarations = (line for routine in routines for line in routine.declarations if not line.startswith(own))
-    functions = (
-        f"define hidden i64 @{r.name}({', '.join(map(str, r.parameters))}) nounwind {{\n{r.body()}\nret i64 0\n}}"
-        for r in routines
-    )
+    functions = []
+    for r in routines:
+        linkage = "hidden" if public is None else "dso_local" if r.name in public else "internal"
+        head = f"define {linkage} i64 @{r.name}({', '.join(map(str, r.parameters))}) nounwind {r.attributes}"
+        functions.append(f"{head} {{\n{r.body()}\nret i64 0\n}}")
     return module_text(functions, declarations)

@@ -7,7 +7,7 @@ import sys
 
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
 # LLVM's name: Linux's capability word and bit, and the macOS setting.
-_ARM_FEATURES = {
+ARM_FEATURES = {
     "fullfp16": (_AT_HWCAP, 10, b"hw.optional.arm.FEAT_FP16"),
     "dotprod": (_AT_HWCAP, 20, b"hw.optional.arm.FEAT_DotProd"),
     "i8mm": (_AT_HWCAP2, 13, b"hw.optional.arm.FEAT_I8MM"),
@@ -32,7 +32,7 @@ def _arm_has(word: int, bit: int, setting: bytes) -> bool:
 def host_features() -> frozenset[str]:
     """By LLVM's names."""
     if host_architecture() == "aarch64":  # LLVM's own list omits dotprod, so the operating system is asked.
-        return frozenset({"neon", *(name for name, where in _ARM_FEATURES.items() if _arm_has(*where))})
+        return frozenset({"neon", *(name for name, where in ARM_FEATURES.items() if _arm_has(*where))})
     if host_architecture() != "x86_64":
         return frozenset()
     import llvmlite.binding as llvm
