@@ -14,7 +14,7 @@ import statistics
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 import numpy as np
@@ -122,6 +122,15 @@ def cpu_name() -> str:
     return f"{named[1] if named else platform.machine()} ({get_host_cpu_name()})"
 
 
+def installed_version(engine: str) -> str:
+    try:
+        return version(ENGINES[engine].package)
+    except PackageNotFoundError:
+        # Without its dependencies, because OpenVINO's would bring its telemetry along.
+        install = "pip install --no-deps openvino" if engine == "openvino" else "pip install '.[dev]'"
+        raise SystemExit(f"{engine} is not installed: run `{install}`, or leave it out with --engines") from None
+
+
 def print_row(name: str, threads: object, *cells: str) -> None:
     print(f"{name:<30}{threads:>8}", *(f"{cell:>12}" for cell in cells), flush=True)
 
@@ -142,7 +151,7 @@ def main() -> int:
     race = Race(
         command=shlex.join(["python", "-m", "benchmarks.race", *sys.argv[1:]]),
         cpu=cpu_name(),
-        versions={name: version(ENGINES[name].package) for name in arguments.engines},
+        versions={name: installed_version(name) for name in arguments.engines},
         peak=peak.measure(arguments.target),
     )
     print(race.cpu, *(f"{kind} peak {2e-9 * rate:.0f} GOP/s a core" for kind, rate in race.peak.items()), sep="; ")

@@ -19,8 +19,6 @@ QUANTIZED = [entry for entry in ALL if entry.kind == "quantized"]
 INTEGER = [entry for entry in QUANTIZED if entry.format == "tflite" and entry.inputs[0].dtype != "float32"]
 FREE_SIZED = [entry for entry in FLOAT if entry.free_axes]
 OTHER_EXTENTS = {"batch": 2, "height": 96, "width": 160, "length": 19}
-# Operators that may run on the reference backend: small, and with no kernel by design.
-ALLOWED_ON_REFERENCE = ("SuppressBoxes", "TopK")
 
 
 def for_each(entries):
@@ -90,11 +88,11 @@ def test_fusion_keeps_a_whole_integer_model_on_the_reference_result(zoo, entry):
 
 
 @for_each(ALL)
-def test_no_unexpected_layer_runs_on_the_reference_backend(zoo, entry):
+def test_no_layer_runs_on_the_reference_backend(zoo, entry):
     model = strop.load(zoo(entry.file))
     model.run(entry.feeds())
-    slow = [step for step in model.explain() if step.backend != "cpu" and step.kernel not in ALLOWED_ON_REFERENCE]
-    assert not slow
+    slow = {step.kernel: step.declined for step in model.explain() if step.backend != "cpu"}
+    assert not slow, slow
 
 
 @pytest.mark.parametrize("photo", PHOTOS)
