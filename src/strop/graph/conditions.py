@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cached_property
 
-from strop.graph.dims import Dim, Expr, Shape, bounds, substitute
+from strop.graph.dims import Dim, Expr, Shape, bounds, substitute, symbols_of
 from strop.graph.errors import ModelError
 
 
@@ -17,6 +18,10 @@ class Condition:
     right: Dim
     exact: bool
     what: str = field(compare=False)
+
+    @cached_property
+    def symbols(self) -> set[str]:
+        return symbols_of((self.left, self.right))
 
     def failure(self, bindings: Mapping[str, int]) -> str | None:
         """Why the bindings break this condition; None if they keep it or leave it open."""

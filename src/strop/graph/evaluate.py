@@ -21,8 +21,9 @@ def bind_shapes(values: Iterable[Value], arrays: Iterable[Array], bindings: Bind
 
 
 def check_conditions(conditions: Iterable[Condition], bindings: Bindings) -> None:
+    """Those with a symbol that is not bound yet wait for the node that defines it."""
     for condition in conditions:
-        if failure := condition.failure(bindings):
+        if condition.symbols <= bindings.keys() and (failure := condition.failure(bindings)):
             raise RunError(failure)
 
 

@@ -59,8 +59,6 @@ def declines(node: Node, target: Target) -> str | None:
         if value.type.is_per_axis and value.constant is None:
             return "only constants may be quantized per axis"
     if isinstance(node.op, Control):
-        if any(subgraph.conditions for subgraph in node.op.subgraphs):
-            return "a subgraph makes assumptions about sizes"
         reasons = (declines(inner, target) for subgraph in node.op.subgraphs for inner in subgraph.nodes)
         return next(filter(None, reasons), None)
     if isinstance(node.op, Reshape):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from strop.backends.cpu.emit import module_text
 from strop.backends.cpu.kernels import map as map_kernels
+from strop.backends.cpu.kernels.checks import check_sizes
 from strop.backends.cpu.kernels.kernel import Kernel, Machine
 from strop.backends.cpu.lower.chains import chain_steps
 from strop.backends.cpu.lower.families import family_of
@@ -114,6 +115,8 @@ class _Lowering:
         graph = graph.copy()  # A subgraph may be used more than once.
         for inner, outer in zip(graph.inputs.values(), operands, strict=True):
             self.placement.put_inside(inner, outer)
+        if graph.conditions:
+            self.steps.append((check_sizes(graph.conditions, self.machine), ()))
         self.add_graph(graph)
         return list(graph.outputs.values())
 
