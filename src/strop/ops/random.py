@@ -1,5 +1,7 @@
 """Random numbers."""
 
+import math
+import secrets
 from dataclasses import dataclass
 from typing import Literal
 
@@ -7,8 +9,11 @@ import numpy as np
 
 from strop.graph import Array, ModelError, Op, Shape, TensorType, Value
 from strop.graph.conditions import at_least
+from strop.graph.dims import static
 from strop.ops.builder import Builder
 from strop.ops.indexing import Cumulative
+from strop.ops.noise import draw, key_of
+from strop.ops.numpy_math import NUMPY
 
 
 @dataclass(frozen=True)
@@ -35,9 +40,9 @@ class Random(Op):
         return TensorType(self.shape)
 
     def reference(self) -> Array:
-        generator = np.random.default_rng(None if self.seed is None else self.seed % 2**64)
-        draw = generator.random if self.distribution == "uniform" else generator.standard_normal
-        return np.asarray(draw([int(size) for size in self.shape], np.float32))
+        shape = static(self.shape)
+        key = key_of(secrets.randbits(64) if self.seed is None else self.seed)
+        return draw(NUMPY, self.distribution, np.arange(math.prod(shape), dtype=np.uint32), key).reshape(shape)
 
 
 def multinomial(g: Builder, logits: Value, count: int, seed: int | None = None) -> Value:
