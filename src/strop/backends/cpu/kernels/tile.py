@@ -58,6 +58,8 @@ class Tile:
 
     def fits(self, target: Target) -> bool:
         sums = self.rows * self.vectors
+        if self.dot.row_pairs:
+            return self.rows % 2 == 0 and sums + self.rows + 2 <= target.registers
         if target.multiplies_by_lane:  # A vector of each row stays live, and a pair of weights.
             return sums + self.rows + 2 <= target.registers
         if self.dot.span > 1:  # Weights are read from memory; beside the partial sums live data, a product and ones.
@@ -68,7 +70,9 @@ class Tile:
 
 def tile_cycles(tile: Tile, target: Target, rows: int, columns: int, steps: float) -> float:
     """An estimate for a whole product, counting the waste at its edges."""
-    finishing = 0.75 * tile.vectors * tile.rows + 6
+    # Integer sums are scaled and narrowed, in pairs and fours where rows hold such counts.
+    per_vector = 0.75 if tile.dot.sums.kind == "f" else 2.5 if tile.vectors in (3, 5, 6, 7) else 1.75
+    finishing = (per_vector + tile.dot.row_pairs) * tile.vectors * tile.rows + 6
     whole, rest = divmod(ceil_div(columns * tile.fold, tile.lanes), tile.vectors)
     cycles = whole * (steps * tile.step_cycles(target) + finishing)
     if rest:
@@ -93,7 +97,7 @@ def choose_tile(target: Target, dot: Dot, rows: int, columns: int, length: int, 
     steps = runs * ceil_div(length, dot.depth * fold)
     candidates = [
         Tile(dot, height, width, lanes, fold)
-        for height in range(1, min(rows, _MOST_ROWS) + 1)
+        for height in range(1, min(rows + dot.row_pairs, _MOST_ROWS) + 1)
         for width in range(1, min(ceil_div(columns * fold, lanes), 8) + 1)
     ]
     fitting = (tile for tile in candidates if tile.fits(target))
@@ -144,6 +148,10 @@ def accumulate(
     With `may_overread`, a last partial step reads on, which is right only for integers.
     """
     instructions, dot, vector_length = k.target.instructions, tile.dot, tile.lanes * tile.dot.depth
+    if dot.row_pairs and len(rows) % 2 == 0:
+        assert isinstance(length, int)
+        _accumulate_pairs(k, tile, sums, rows, weights, length)
+        return
     by_lane = k.target.multiplies_by_lane and tile.fold == 1
     unit = np.dtype(f"u{dot.data.itemsize * dot.depth}") if dot.depth > 1 else dot.data
     unroll = k.target.lanes(unit) if by_lane else 4 if len(sums) * (1 if dot.is_fused else 1.5) <= 12 else 2
@@ -182,6 +190,8 @@ def accumulate(
                 for at, vector in enumerate(shared or ()):
                     for row, slot in enumerate(range(at, len(sums), len(panels))):
                         sums[slot] = instructions.dot(k, dot, sums[slot], spread(row, step), vector)
+                if step % 2 and steps > 4:
+                    sums[:] = instructions.pin(k, sums)
                 continue
             for row in range(len(rows)):
                 own = slice(row * len(panels), (row + 1) * len(panels))
@@ -200,6 +210,34 @@ def accumulate(
             multiply(first, tile.depth)
     elif length % span:
         multiply(whole_steps, length % span)
+
+
+def _accumulate_pairs(
+    k: Kernel, tile: Tile, sums: list[Var], rows: Sequence[Pointer], weights: Sequence[Pointer], length: int
+) -> None:
+    """Registers hold two rows by two columns meanwhile. It reads up to a step past the end of each row."""
+    width = len(weights)
+    pairs = [(row * width + at, (row + 1) * width + at) for row in range(0, len(rows), 2) for at in range(width)]
+
+    def zipped(a: Var, b: Var, half: int) -> Var:
+        return a.view(np.uint64).shuffle([half, 2 + half], b.view(np.uint64)).view(a.dtype)
+
+    def exchange_halves() -> None:
+        for upper, lower in pairs:
+            sums[upper], sums[lower] = (zipped(sums[upper], sums[lower], half) for half in range(2))
+
+    exchange_halves()
+    for first, steps in k.tiles(ceil_div(length, tile.depth), 2, carry=sums):
+        held = [(row + first * tile.depth).load(2 * tile.depth, steps * tile.depth) for row in rows]
+        both = [[zipped(a, b, step) for a, b in zip(held[::2], held[1::2], strict=True)] for step in range(steps)]
+        for step in range(steps):
+            for at, panel in enumerate(weights):
+                for half in range(2):
+                    columns = (panel + first * tile.step_elements + step * tile.step_elements + 16 * half).load(16)
+                    for data, pair in zip(both[step], pairs[at::width], strict=True):
+                        sums[pair[half]] = k.target.instructions.dot_pairs(k, sums[pair[half]], data, columns)
+            sums[:] = k.target.instructions.pin(k, sums)
+    exchange_halves()
 
 
 def unfold(k: Kernel, tile: Tile, sums: Sequence[Var]) -> list[Var]:

@@ -1,5 +1,6 @@
 """AArch64: Neon as in Armv8.0, and with the dot-product and matrix-multiply extensions."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +17,12 @@ class NeonInstructions(Instructions):
         if dot.depth == 4:
             return k.call("llvm.aarch64.neon.sdot.v4i32.v16i8", sums, sums, weights, data)
         return sums + k.call("llvm.aarch64.neon.smull.v4i32", sums, weights, data)
+
+    def dot_pairs(self, k: Emitter, sums: Var, rows: Var, columns: Var) -> Var:
+        return k.call("llvm.aarch64.neon.smmla.v4i32.v16i8", sums, sums, rows, columns)
+
+    def pin(self, k: Emitter, vectors: Sequence[Var]) -> list[Var]:
+        return k.pin(vectors, "w") if vectors[0].lanes * vectors[0].dtype.itemsize == 16 else list(vectors)
 
     def round(self, k: Emitter, x: Var) -> Var:
         if x.lanes != 4:
@@ -58,4 +65,9 @@ NEON_DOT = replace(
     integer_dots=(Dot.of(np.int8, np.int8, np.int32, 4), *NEON.integer_dots),
     l1_bytes=64 << 10,
 )
-NEON_I8MM = replace(NEON_DOT, name="neon-i8mm", features=(*NEON_DOT.features, "i8mm"))
+NEON_I8MM = replace(
+    NEON_DOT,
+    name="neon-i8mm",
+    features=(*NEON_DOT.features, "i8mm"),
+    product_dots=(Dot.of(np.int8, np.int8, np.int32, 8, cycles=0.55, row_pairs=True),),
+)

@@ -29,6 +29,8 @@ class Dot:
     """Per vector, at full rate."""
     span: int = 0
     """If not zero, pairs of products from this many steps are added in 16 bits, which the weights must not overflow."""
+    row_pairs: bool = False
+    """Whether the instruction multiplies two rows by two columns."""
 
     @staticmethod
     def of(data: DTypeLike, weights: DTypeLike, sums: DTypeLike, depth: int, **options: Any) -> Dot:
@@ -48,6 +50,16 @@ class Instructions:
         products = data.to(dot.sums) * weights.to(dot.sums)
         parts = [products.shuffle(range(start, products.lanes, dot.depth)) for start in range(dot.depth)]
         return sums + sum(parts[1:], parts[0])
+
+    def pin(self, k: Emitter, vectors: Sequence[Var]) -> list[Var]:
+        """Keep code in the order written. Left alone, LLVM loads ahead and regroups sums until a full tile spills."""
+        return list(vectors)
+
+    def dot_pairs(self, k: Emitter, sums: Var, rows: Var, columns: Var) -> Var:
+        """Sums (0, 0), (0, 1), (1, 0) and (1, 1) of two rows and two columns of eight int8 each."""
+        halves = np.arange(16).reshape(2, 8)
+        data, weights = rows.shuffle(halves[[0, 0, 1, 1]].ravel()), columns.shuffle(halves[[0, 1, 0, 1]].ravel())
+        return Instructions.dot(self, k, Dot.of(np.int8, np.int8, np.int32, 8), sums, data, weights)
 
     def dot_row(
         self, k: Emitter, dot: Dot, sums: Sequence[Var], steps: Sequence[tuple[Var, Sequence[Var]]]
@@ -100,8 +112,8 @@ class Target:
     integer_dots: tuple[Dot, ...]
     """Fastest first. The last takes int16 operands."""
     instructions: Instructions
-    narrow_dots: tuple[Dot, ...] = ()
-    """Faster still, but with a `span`."""
+    product_dots: tuple[Dot, ...] = ()
+    """Faster still, but only for whole register tiles, and not always: those with a `span` or on `row_pairs`."""
     multiplies_by_lane: bool = False
     """Whether one operand of a multiply-add can be a lane of a register, so that no broadcast is needed."""
     converts_float16: bool = True

@@ -40,14 +40,16 @@ class X86Instructions(Instructions):
             return k.call(f"llvm.x86.avx512.{name}.{32 * sums.lanes}", sums, sums, data, weights)
         return sums + k.call(_intrinsic("pmadd.wd", sums), sums, data, weights)
 
+    def pin(self, k: Emitter, vectors: Sequence[Var]) -> list[Var]:
+        return k.pin(vectors, "v") if self._fits(vectors[0]) else list(vectors)
+
     def dot_row(
         self, k: Emitter, dot: Dot, sums: Sequence[Var], steps: Sequence[tuple[Var, Sequence[Var]]]
     ) -> list[Var]:
         if not self._fits(sums[0]):
             return super().dot_row(k, dot, sums, steps)
-        # Left alone, LLVM loads ahead and regroups sums until a full tile spills.
         if dot.is_fused:
-            return k.pin(super().dot_row(k, dot, sums, steps), "v")
+            return self.pin(k, super().dot_row(k, dot, sums, steps))
         if dot.span:
             ones = k.full(1, np.int16, 2 * sums[0].lanes)
             pairs = [
@@ -58,8 +60,8 @@ class X86Instructions(Instructions):
             ((data, weights),) = steps
             operands = [(data, vector) for vector in weights]
         # All products and then all sums keep more pipes busy than taking turns.
-        products = k.pin([k.call(_intrinsic("pmadd.wd", sums[0]), sums[0], *pair) for pair in operands], "v")
-        return k.pin([total + product for total, product in zip(sums, products, strict=True)], "v")
+        products = self.pin(k, [k.call(_intrinsic("pmadd.wd", sums[0]), sums[0], *pair) for pair in operands])
+        return self.pin(k, [total + product for total, product in zip(sums, products, strict=True)])
 
     def round(self, k: Emitter, x: Var) -> Var:
         if not self._fits(x):
@@ -106,7 +108,7 @@ AVX2 = Target(
     vector_bytes=32,
     registers=16,
     integer_dots=(Dot.of(np.int16, np.int16, np.int32, 2, is_fused=False, cycles=0.625),),
-    narrow_dots=tuple(
+    product_dots=tuple(
         Dot.of(np.uint8, np.int8, np.int32, 4, is_fused=False, cycles=cycles, span=span)
         for span, cycles in ((1, 1.045), (2, 0.85), (4, 0.76))
     ),
@@ -117,7 +119,7 @@ AVX2_VNNI = replace(
     name="avx2-vnni",
     features=(*AVX2.features, "avxvnni"),
     integer_dots=_VNNI_DOTS,
-    narrow_dots=(),
+    product_dots=(),
     instructions=X86Instructions(32, has_vnni=True),
 )
 AVX512 = replace(
@@ -135,6 +137,6 @@ AVX512_VNNI = replace(
     name="avx512-vnni",
     features=(*AVX512.features, "avx512vnni"),
     integer_dots=_VNNI_DOTS,
-    narrow_dots=(),
+    product_dots=(),
     instructions=X86Instructions(64, has_vnni=True),
 )

@@ -53,7 +53,7 @@ class Dense(Stage):
         fits_bytes = dot.weights == np.int16 and -128 <= products.weight_range[0] <= products.weight_range[1] <= 127
         self.weight_dtype = np.dtype(np.int8) if is_lean and fits_bytes else dot.weights
         self.weight_bytes = products.weights.size * self.weight_dtype.itemsize
-        self.overreads = bool(dot.span and self.run_length % dot.depth)
+        self.overreads = dot in target.product_dots and self.run_length % dot.depth != 0
         self._extra_steps: dict[int, float] = {}
         self.name = "convolution" if geometry.taps > 1 else "product"
         self.prepare(typical(y.outputs), 0)
@@ -70,7 +70,7 @@ class Dense(Stage):
         tile = self._tile_for(rows)
         pixels, steps = rows * typical(self.geometry.x.outputs), self.runs * ceil_div(self.run_length, tile.depth)
         steps += (
-            self._outlier_steps(tile) * (self.target.narrow_dots[0].cycles + 0.15) / tile.dot.cycles
+            self._outlier_steps(tile) * (self.target.product_dots[0].cycles + 0.15) / tile.dot.cycles
             if tile.dot.span
             else 0
         )
@@ -116,7 +116,13 @@ class _Band:
         by_group, by_panel = (share, Share()) if stage.groups > 1 else (Share(), share)
         first, last = by_panel.of(whole)
         height = stage.geometry.y.outputs
-        if isinstance(height, Expr) and stage.geometry.x.outputs == 1 and whole > 1 and tile.rows > 2:
+        if (
+            isinstance(height, Expr)
+            and stage.geometry.x.outputs == 1
+            and whole > 1
+            and tile.rows > 2
+            and not tile.dot.row_pairs
+        ):
             is_single = k.size(height) == 1
             with k.when(is_single):
                 self._multiply_one_row(by_group, first, last)
@@ -196,7 +202,7 @@ class _Band:
         tap_rows, runs = np.divmod(outliers.runs, self.stage.runs_per_row)
         along = runs * geometry.x.dilation * geometry.channels + outliers.steps * tile.depth
         places = k.weights(np.stack([along, tap_rows * geometry.y.dilation], 1).astype(np.int32))
-        single, count = replace(tile, dot=k.target.narrow_dots[0]), len(sums) // len(panels)
+        single, count = replace(tile, dot=k.target.product_dots[0]), len(sums) // len(panels)
         for at, panel in enumerate(panels):  # Several only where there is one row.
             own, bounds = sums[at * count : (at + 1) * count], self.table(outliers.starts) + panel.number
             for step in k.range(bounds.load(), (bounds + 1).load(), carry=own):
@@ -211,7 +217,7 @@ class _Band:
     def _sum_rows(self) -> Pointer:
         """For each pixel, the weights' zero point times the sum of its window: a product with one column."""
         k, stage = self.k, self.stage
-        dot = stage.arithmetic.dot
+        dot = k.target.integer_dots[0]
         lanes = min(max(1 << (ceil_div(stage.run_length, dot.depth) - 1).bit_length(), 4), k.target.lanes(dot.sums))
         tile = Tile(dot, min(lanes, 8, stage.band_rows * typical(stage.geometry.x.outputs)), 1, lanes, fold=lanes)
         zeros = np.full((1, stage.runs, stage.run_length), stage.arithmetic.weight_zero, dot.weights)

@@ -106,9 +106,15 @@ class Depthwise(WindowStage):
             for seen in sorted(uses):
                 loads = [strip.load(k, window + row * self.across.dilation * pitch, at) for row, at in seen]
                 for part, data in enumerate(_interleave(loads)):
-                    for index, number in uses[tuple(seen)]:
+                    for index, number in uses[seen]:
                         slot, vector = index * depth + part, vectors[number * depth + part]
                         sums[slot] = k.target.instructions.dot(k, arithmetic.dot, sums[slot], data, vector)
+                if depth > 2:
+                    slots = [index * depth + part for index, _ in uses[seen] for part in range(depth)]
+                    for slot, pinned in zip(
+                        slots, k.target.instructions.pin(k, [sums[at] for at in slots]), strict=True
+                    ):
+                        sums[slot] = pinned
 
         def add_long_line(line: Sequence[Sequence[Tap]], window: Pointer, line_weights: Pointer) -> None:
             if len(line) <= _MOST_UNROLLED:

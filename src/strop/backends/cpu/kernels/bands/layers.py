@@ -43,7 +43,7 @@ def stage_of(group: Group, target: Target) -> Stage:
 
     options: list[Stage] = [Dense(group, geometry, products, target, target.integer_dots)]
     if products.is_integer and products.data.dtype.itemsize == 1 and geometry.channels == products.weights.shape[-1]:
-        dots = target.narrow_dots if geometry.output_channels > target.lanes() // 2 else ()
+        dots = target.product_dots if geometry.output_channels > target.lanes() // 2 else ()
         options += [Dense(group, geometry, products, target, [dot]) for dot in dots]
     return min([*options, *winograd_stages(group, geometry, products, target)], key=cost)
 

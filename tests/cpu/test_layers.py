@@ -1,0 +1,89 @@
+"""Convolutions, products and pools on every target. Quantized ones must give the reference's bits."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import strop
+from strop.backends.cpu.kernels.bands.outliers import split_outliers
+from strop.backends.cpu.kernels.bands.winograd_matrices import transform
+from strop.backends.cpu.targets import TARGETS
+from strop.graph import Encoding, Quantization
+from tests.cpu.harness import check, compute, every_target
+from tests.cpu.layer_cases import FAMILIES, Case, draw
+
+QUICK_SEEDS, ALL_SEEDS = 3, 16
+
+
+def check_seeds(family, target, seeds):
+    for seed in seeds:  # Each target gets cases of its own.
+        graph, arrays = draw(family, seed * len(TARGETS) + list(TARGETS).index(target.name))
+        check(graph, arrays, target, tolerance=3e-5, threads=1 + seed % 3)
+
+
+@pytest.mark.parametrize("target", list(every_target()))
+@pytest.mark.parametrize("family", FAMILIES)
+def test_layer_matches_reference(family, target):
+    check_seeds(family, target, range(QUICK_SEEDS))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", list(every_target(["avx2", "avx512-vnni", "neon-i8mm"])))
+@pytest.mark.parametrize("family", FAMILIES)
+def test_more_layers_match_reference(family, target):
+    check_seeds(family, target, range(QUICK_SEEDS, ALL_SEEDS))
+
+
+@pytest.mark.parametrize("target", list(every_target()))
+@pytest.mark.parametrize("weight", [127, -128, 9, -33])
+def test_extreme_codes_do_not_saturate(target, weight):
+    g = strop.Builder()
+    x = g.input("x", (12, 64), np.uint8)
+    weights = np.full((64, 32), 3, np.int8)
+    weights[:, ::5] = weight
+    (sums,) = compute(g.build(g.matmul(x, g.constant(weights))), [np.full((12, 64), 255, np.uint8)], target)
+    assert (sums[:, ::5] == 255 * 64 * weight).all()
+    assert (sums[:, 1] == 255 * 64 * 3).all()
+
+
+@pytest.mark.parametrize("target", list(every_target()))
+def test_requantization_rounds_ties_to_even(target):
+    g = strop.Builder()
+    x = g.input("x", (1, 1, 6, 1), np.int8, Quantization(1))
+    w = g.constant(np.ones((1, 1, 1, 1), np.int8), quantization=Quantization(1))
+    graph = g.build(g.conv(x, w, out=Encoding(np.int8, Quantization(4))))
+    (codes,) = compute(graph, [np.array([1, 2, 5, 10, -2, -10], np.int8).reshape(1, 1, 6, 1)], target)
+    assert codes.ravel().tolist() == [0, 0, 1, 2, 0, -2]
+
+
+@pytest.mark.parametrize("kind", ["float32", "int8"])
+def test_result_is_the_same_for_any_thread_count(kind):
+    case = Case(0)
+    case.kind, case.is_quantized, case.is_dynamic = kind, kind == "int8", False
+    x = case.input((2, 37, 41, 32))
+    graph = case.g.build(case.dense3x3(case.pointwise(case.depthwise(case.dense3x3(x)))))
+    results = [compute(graph, case.arrays, next(every_target(["avx2"])).values[0], threads)[0] for threads in (1, 2, 7)]
+    assert results[0].tobytes() == results[1].tobytes() == results[2].tobytes()
+
+
+@given(st.integers(0, 2**32 - 1), st.sampled_from([1, 2, 4]), st.sampled_from([10, 60, 255]))
+def test_outliers_and_fitting_weights_add_up(seed, span, largest):
+    packed = np.random.default_rng(seed).integers(-largest, largest + 1, (2, 3, 8, 5, 4), np.int16)
+    fitting, outliers = split_outliers(packed, span)
+    total = fitting.astype(int)
+    panels = np.repeat(np.arange(2), np.diff(outliers.starts))
+    np.add.at(total, (panels, outliers.runs, outliers.steps), outliers.weights)
+    assert (total == packed).all()
+    for weights, together in ((fitting, span), (outliers.weights, 1)):
+        lanes = weights.astype(int).reshape(-1, together, 10, 2)
+        assert np.maximum(lanes, 0).sum((1, 3)).max(initial=0) * 255 < 2**15
+        assert np.minimum(lanes, 0).sum((1, 3)).min(initial=0) * 255 >= -(2**15)
+
+
+@pytest.mark.parametrize(("outputs", "taps"), [(2, 3), (4, 3), (2, 5), (4, 2), (1, 1)])
+def test_integer_winograd_is_exact(outputs, taps):
+    rng, matrices = np.random.default_rng(0), transform(outputs, taps, integer=True)
+    data, weights = rng.integers(-255, 256, outputs + taps - 1), rng.integers(-255, 256, taps)
+    result = matrices.output @ ((matrices.weights @ weights) * (matrices.data @ data))
+    assert (result == matrices.scale * np.correlate(data, weights)).all()
