@@ -2,6 +2,7 @@
 
 import argparse
 import ctypes
+import math
 import time
 
 import llvmlite.binding as llvm
@@ -42,16 +43,16 @@ def _rate(target: Target, dot: Dot, rows: int) -> float:
     loop = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(engine.get_function_address("loop"))
     memory = np.zeros((STEPS + 2 * target.registers) * target.vector_bytes, np.uint8)
     aligned = memory.ctypes.data + -memory.ctypes.data % target.vector_bytes
-    fastest, deadline = float("inf"), time.perf_counter() + SECONDS
-    while (start := time.perf_counter()) < deadline:
+    fastest, deadline = math.inf, time.perf_counter() + SECONDS
+    while (start := time.perf_counter()) < deadline or fastest == math.inf:
         loop(aligned)
         fastest = min(fastest, time.perf_counter() - start)
     return PASSES * STEPS * rows * COLUMNS * target.lanes(dot.sums) * dot.depth / fastest
 
 
 def _best_rate(target: Target, dot: Dot) -> float:
-    # The sums, the weights and one row of data stay in registers. A smaller tile leaves LLVM room to schedule.
-    most = (target.registers - COLUMNS - 1 - dot.spare_registers) // COLUMNS
+    # The sums, the weights and one row of data stay in registers. Smaller tiles leave room for products.
+    most = (target.registers - COLUMNS - 1) // COLUMNS
     return max(_rate(target, dot, rows) for rows in (most, most - 1, most - 2))
 
 
