@@ -79,7 +79,7 @@ def _compile(graph: Graph, backends: Sequence[Backend], watcher: Watcher | None)
         runs = [[node] for node in graph.nodes]
     made = {value for value in graph.outputs.values() if value.producer is not None}
     is_one_piece = watcher is None and len(runs) == 1 and len(made) == len(graph.outputs)
-    if is_one_piece and (backend := choices[graph.nodes[0]].backend) is not None:
+    if is_one_piece and not graph.nodes[-1].op.defines and (backend := choices[graph.nodes[0]].backend) is not None:
         whole = backend.compile(replace(graph, specialize=None, metadata={}).copy())
         return whole, _with_reasons(whole.steps, graph.nodes, choices)
     pipeline = _pipeline(graph, runs, choices, backends, watcher)
@@ -134,7 +134,7 @@ def _pipeline(
             used = dict.fromkeys(value for node in nodes for value in node.inputs)
             reads = [value for value in used if value not in made and value.constant is None]
             writes = [value for value in made if watcher or last_run.get(value, index) > index]
-            executable = backend.compile(Graph(_numbered(reads), _numbered(writes), nodes, conditions=checks).copy())
+            executable = backend.compile(Graph(_numbered(reads), _numbered(writes), nodes).copy())
             steps += _with_reasons(executable.steps, nodes, choices)
         releases = slots_of(value for value in (*reads, *writes) if last_run.get(value, index) == index)
         names = [value.name or repr(value.producer) for value in writes]

@@ -74,7 +74,8 @@ class Model:
     def run(self, feeds: Mapping[str, Any], *, out: Mapping[str, Array] | None = None) -> dict[str, Array]:
         """The outputs by name, as new arrays or in the buffers of `out`."""
         if out is not None:
-            return self._run_into(feeds, out)
+            self._check_out(out)
+            return _fill(out, self.run(feeds))
         if self._has_state:
             with self._lock:
                 results = self._by_name(feeds, *self._states)
@@ -84,7 +85,7 @@ class Model:
             return results
         return dict(zip(self._general.outputs, self._execute(*self._select(self._ordered(feeds))), strict=True))
 
-    def _run_into(self, feeds: Mapping[str, Any], out: Mapping[str, Array]) -> dict[str, Array]:
+    def _check_out(self, out: Mapping[str, Array]) -> None:
         outputs = self._general.outputs
         if not (isinstance(out, Mapping) and out.keys() <= outputs.keys()):
             raise InputError(f"out must be a dict with some of the outputs {list(outputs)}, got {_keys(out)}")
@@ -92,17 +93,16 @@ class Model:
             # Before the call where possible, so that a mistake does not use up a step of the state.
             if self._general.executable is not None and outputs[name].is_static:
                 check_buffer(name, buffer, outputs[name].dtype, outputs[name].shape)
-        results = self.run(feeds)
-        for name, buffer in out.items():
-            check_buffer(name, buffer, results[name].dtype, results[name].shape)
-            buffer[...] = results[name]
-        return {**results, **out}
 
-    def time_steps(self, feeds: Mapping[str, Any]) -> list[tuple[Step, float]]:
+    def time_steps(
+        self, feeds: Mapping[str, Any], *, out: Mapping[str, Array] | None = None
+    ) -> list[tuple[Step, float]]:
         """Run once, and give each record of `explain` with the seconds that its step took."""
+        self._check_out(out or {})
         compiled, arrays, bindings = self._select(self._ordered(feeds))
         seconds = np.zeros(len(compiled.steps))
-        self._execute(compiled, arrays, bindings, seconds)
+        results = self._execute(compiled, arrays, bindings, seconds)
+        _fill(out or {}, dict(zip(self._general.outputs, results, strict=True)))
         steps = [
             replace(
                 step,
@@ -162,6 +162,14 @@ class Model:
         if compiled is self._general and self._variants.direct:
             self._variants.direct.learn(arrays, bindings)
         return results
+
+
+def _fill(out: Mapping[str, Array], results: dict[str, Array]) -> dict[str, Array]:
+    for name, buffer in out.items():
+        check_buffer(name, buffer, results[name].dtype, results[name].shape)
+    for name, buffer in out.items():
+        buffer[...] = results[name]
+    return {**results, **out}
 
 
 def _layout(arrays: Sequence[Array]) -> list[Any]:

@@ -54,4 +54,10 @@ def partition(owner_of: Mapping[Node, int]) -> list[list[Node]]:
     needs = _prerequisites(nodes)
     starters = dict.fromkeys(owner for owner, needed in zip(owners, needs, strict=True) if not needed)
     fewest = min((_greedy_runs(owners, needs, first) for first in starters), key=len, default=[])
-    return [[nodes[index] for index in run] for run in fewest]
+    runs: list[list[Node]] = []
+    for run in fewest:
+        for at, index in enumerate(run):
+            if at == 0 or runs[-1][-1].op.defines:  # A new symbol ends a run, so that conditions on it are checked.
+                runs.append([])
+            runs[-1].append(nodes[index])
+    return runs

@@ -53,9 +53,10 @@ class Layout:
         values = np.array([max(-_LARGEST, min(evaluate(dim, bindings), _LARGEST)) for dim in self.dims], np.int64)
         words[self.dim_places] = values[self.dim_numbers]
         table, cycles, sizes, scratch = np.split(words, np.cumsum([self.table_length, steps, len(self.arena.buffers)]))
+        sizes = np.maximum(sizes, 0)  # Those of a branch that is not taken may be anything.
         offsets, tensor_bytes = self.arena.place(sizes.tolist())
         arrays = [evaluate(size, bindings) for size in self.array_bytes]
-        _check_sizes([*sizes.tolist(), *arrays, *scratch.tolist()], tensor_bytes + sum(arrays))
+        _check_sizes([*sizes.tolist(), *arrays, scratch.max(initial=0)], tensor_bytes + sum(arrays))
         table[self.buffer_places] += np.array(offsets, np.int64)[self.buffer_numbers]
 
         rows = table[Table.ROWS :][: steps * len(Row)].reshape(steps, len(Row))
