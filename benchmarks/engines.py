@@ -58,13 +58,15 @@ def load_onnxruntime(path: Path, options: Options) -> Binder:
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = options.threads
     settings.log_severity_level = 3
-    for declared in onnx.load(path).graph.input if options.shapes else []:
-        for dimension, extent in zip(
-            declared.type.tensor_type.shape.dim, options.shapes.get(declared.name, ()), strict=False
-        ):
-            if dimension.dim_param:
-                settings.add_free_dimension_override_by_name(dimension.dim_param, extent)
-    session = onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
+    source: Path | bytes = path
+    if options.shapes:
+        model = onnx.load(path)
+        for declared in model.graph.input:
+            dimensions = declared.type.tensor_type.shape.dim
+            for dimension, extent in zip(dimensions, options.shapes.get(declared.name, ()), strict=False):
+                dimension.dim_value = extent
+        source = model.SerializeToString()
+    session = onnxruntime.InferenceSession(source, settings, providers=["CPUExecutionProvider"])
     return lambda feeds: partial(session.run, [output.name for output in session.get_outputs()], dict(feeds))
 
 

@@ -19,7 +19,7 @@ SECONDS = 0.1
 def _loop(target: Target, dot: Dot, rows: int) -> str:
     """A tile of independent sums. Its operands come from the first-level cache, or LLVM would multiply them once."""
     k, lanes = Emitter(), target.lanes(dot.sums)
-    memory, width = Pointer(k, "%memory", dot.sums), lanes * dot.depth
+    memory, width = Pointer(k, "%memory", dot.sums), min(lanes * dot.depth, target.lanes(dot.data))
     sums = [(memory + index * lanes).load(lanes) for index in range(rows * COLUMNS)]
     for _ in k.range(PASSES, carry=sums):
         for step in k.range(0, STEPS * lanes, lanes, carry=sums):
