@@ -12,7 +12,7 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property, lru_cache, lru_cache
+from functools import cached_property, lru_cache
 from typing import TypeAlias
 
 from strop.graph.errors import Undecided
@@ -73,10 +73,14 @@ class Expr:
 
     def __init__(self, terms: Mapping[Monomial, int]) -> None:
         self.terms = dict(sorted(terms.items(), key=lambda term: (not term[0], repr(term[0]))))
-        self._text = " + ".join(
-            "*".join(map(repr, (factor, *atoms) if factor != 1 or not atoms else atoms))
-            for atoms, factor in self.terms.items()
-        ).replace("-1*", "-").replace("+ -", "- ")
+        self._text = (
+            " + ".join(
+                "*".join(map(repr, (factor, *atoms) if factor != 1 or not atoms else atoms))
+                for atoms, factor in self.terms.items()
+            )
+            .replace("-1*", "-")
+            .replace("+ -", "- ")
+        )
 
     def __repr__(self) -> str:
         return self._text
@@ -338,4 +342,9 @@ def evaluate(dim: Dim, bindings: Mapping[str, int]) -> int:
 @_remembered
 def typical(dim: Dim, size: int = 256) -> int:
     """A stand-in for a symbolic size, for cost models only."""
-    return max(evaluate(dim, dict.fromkeys(dim.symbols, size)), 1) if isinstance(dim, Expr) else dim
+    return _typical(dim, size) if isinstance(dim, Expr) else dim
+
+
+@lru_cache(maxsize=4096)
+def _typical(dim: Expr, size: int) -> int:
+    return max(evaluate(dim, dict.fromkeys(dim.symbols, size)), 1)

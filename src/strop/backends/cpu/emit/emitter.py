@@ -6,7 +6,6 @@ must hoist, unroll and vectorize by itself. Repeated pure instructions are emitt
 
 from __future__ import annotations
 
-from collections import ChainMap
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -35,7 +34,7 @@ class Emitter:
         self._lines: list[str] = ["body:"]
         self._block = "body"
         self._count = 0
-        self._known: ChainMap[str, str] = ChainMap()
+        self._known: dict[str, str] = {}
 
     def body(self) -> str:
         """The function's blocks, for the caller to end with a return."""
@@ -57,9 +56,11 @@ class Emitter:
 
     def pure(self, instruction: str, dtype: DType, lanes: int = 1) -> Var:
         """Like `define`, for an instruction whose result depends on nothing but its operands."""
-        if (ref := self._known.get(instruction)) is None:
-            ref = self._known[instruction] = self.define(instruction, dtype, lanes).ref
-        return Var(self, ref, dtype, lanes)
+        if (ref := self._known.get(instruction)) is not None:
+            return Var(self, ref, dtype, lanes)
+        result = self.define(instruction, dtype, lanes)
+        self._known[instruction] = result.ref
+        return result
 
     def at_entry(self, instruction: str) -> str:
         """Emit an instruction at the function's start, and return its result's name."""
@@ -194,6 +195,11 @@ class Emitter:
         self._lines.append(f"{block}:")
         self._block = block
 
+    def _forget(self, kept: int) -> None:
+        """What a block computed cannot be reused after it."""
+        while len(self._known) > kept:
+            self._known.popitem()
+
     def _merge(
         self, carry: list[Any], skipped: Sequence[str], skipping: str, taken: Sequence[str], taking: str
     ) -> None:
@@ -216,10 +222,10 @@ class Emitter:
         inside, after, initial, before = self._fresh("then"), self._fresh("end"), self._refs(carry), self._block
         self.do(f"br {test}, label %{inside}, label %{after}")
         self._start(inside)
-        self._known = self._known.new_child()
+        known = len(self._known)
         yield
         final, last = self._refs(carry), self._block
-        self._known = self._known.parents
+        self._forget(known)
         self.do(f"br label %{after}")
         self._start(after)
         self._merge(carry, initial, before, final, last)
@@ -247,11 +253,11 @@ class Emitter:
             phis = len(self._lines)
             counter = Var(self, self._fresh("%i"), INDEX)
             carried = carry[:] = [_renamed(value, self._fresh("%c")) for value in carry]
-            self._known = self._known.new_child()
+            known = len(self._known)
             yield counter
             following = counter + step
             again, final, last = following < stop, self._refs(carry), self._block
-            self._known = self._known.parents
+            self._forget(known)
             self._lines[phis:phis] = [
                 f"{value.ref} = phi {_typed(value)} [{first}, %{before}], [{later}, %{last}]"
                 for value, first, later in zip(

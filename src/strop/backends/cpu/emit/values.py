@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ _FLOATS = {2: "half", 4: "float", 8: "double"}
 _COMPARISONS = {"lt": "olt", "le": "ole", "gt": "ogt", "ge": "oge", "eq": "oeq", "ne": "une"}
 
 
+@functools.cache
 def type_text(dtype: DType, lanes: int = 1) -> str:
     """bfloat16, which NumPy does not count as a float, is held as its 16 bits."""
     element = _FLOATS[dtype.itemsize] if dtype.kind == "f" else "i1" if dtype.kind == "b" else f"i{8 * dtype.itemsize}"

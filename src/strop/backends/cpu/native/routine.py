@@ -106,9 +106,9 @@ class Routine(Emitter):
 
         self.do(f"br label %{loop}")
         self._start(loop)
-        self._known = self._known.new_child()
+        known = len(self._known)
         yield stop_if
-        self._known = self._known.parents
+        self._forget(known)
         self.do(f"br label %{loop}")
         self._start(after)
 

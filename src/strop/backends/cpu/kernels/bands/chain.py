@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from strop.backends.cpu.emit import Index, Pointer
-from strop.backends.cpu.kernels.bands.schedule import Schedule, input_rows, padded_width, rows_by_stage
+from strop.backends.cpu.kernels.bands.schedule import Schedule, input_rows, rows_by_stage
 from strop.backends.cpu.kernels.bands.stage import Plane, Share, Sink, Stage
 from strop.backends.cpu.kernels.codes import Storage
 from strop.backends.cpu.kernels.kernel import Kernel, Machine
@@ -29,7 +29,7 @@ class _Window:
     def __init__(self, k: Kernel, consumer: Stage, rows: int) -> None:
         self.k, self.consumer = k, consumer
         geometry = consumer.geometry
-        self.capacity, self.width = input_rows(consumer, rows), padded_width(consumer)
+        self.capacity, self.width = input_rows(consumer, rows), consumer.padded_width
         self.pitch = k.size(self.width * geometry.channels)
         spare = 4 * k.target.lanes(consumer.storage.dtype)
         self.start = k.scratch(consumer.storage.dtype, self.capacity * self.width * geometry.channels + spare)

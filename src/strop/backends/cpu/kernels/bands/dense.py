@@ -66,7 +66,7 @@ class Dense(Stage):
         self.band_rows, self.tile = most_rows, self._tile_for(usual_rows)
         self.channel_parts = self.groups if self.groups > 1 else max(self.columns // self.tile.columns, 1)
 
-    def cycles(self, rows: int) -> float:
+    def estimate(self, rows: int) -> float:
         tile = self._tile_for(rows)
         pixels, steps = rows * typical(self.geometry.x.outputs), self.runs * ceil_div(self.run_length, tile.depth)
         steps += (

@@ -24,7 +24,7 @@ class Feed(Stage):
         super().__init__(group, Geometry(consumer.images, y, x, consumer.channels, consumer.channels))
         self.target = target
 
-    def cycles(self, rows: int) -> float:
+    def estimate(self, rows: int) -> float:
         elements = rows * typical(self.geometry.x.size) * self.geometry.channels
         return elements / self.target.lanes() * (0.5 + 0.5 * len(self.group.tail))
 

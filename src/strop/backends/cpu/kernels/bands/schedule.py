@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from strop.backends.cpu.kernels.bands.stage import Stage
 from strop.backends.cpu.kernels.kernel import Machine
-from strop.graph import Dim, Expr
+from strop.graph import Expr
 from strop.graph.dims import ceil_div, typical
 
 # Rough rates, in bytes per cycle and thread, of what does not come from the second-level cache.
@@ -23,11 +23,6 @@ class Schedule:
     channel_parts: int
     cycles: float
     """An estimate for one image, on all threads."""
-
-
-def padded_width(stage: Stage) -> Dim:
-    x = stage.geometry.x
-    return x.before + x.size + x.after + -x.outputs % stage.column_unit
 
 
 def input_rows(stage: Stage, rows: int) -> int:
@@ -53,7 +48,7 @@ def _band_cycles(stages: Sequence[Stage], rows: int, parts: int, machine: Machin
     cycles += stages[-1].cycles(rows) / parts + _BAND_CYCLES
     held = moved = 0
     for stage, count in zip(stages[1:], counts[1:], strict=True):
-        row_bytes = typical(padded_width(stage)) * stage.geometry.channels * stage.storage.dtype.itemsize
+        row_bytes = typical(stage.padded_width) * stage.geometry.channels * stage.storage.dtype.itemsize
         held += input_rows(stage, count) * row_bytes
         moved += max(stage.geometry.y.reach - stage.geometry.y.stride, 0) * row_bytes
     if stages[0].name:  # It reads its band in place, once for each panel of weights.

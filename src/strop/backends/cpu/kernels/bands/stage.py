@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from strop.backends.cpu.emit import Index, Pointer, Var
@@ -147,9 +148,20 @@ class Stage:
 
     def __init__(self, group: Group, geometry: Geometry) -> None:
         self.group, self.geometry = group, geometry
+        self._estimates: dict[int, float] = {}
+
+    @cached_property
+    def padded_width(self) -> Dim:
+        x = self.geometry.x
+        return x.before + x.size + x.after + -x.outputs % self.column_unit
 
     def cycles(self, rows: int) -> float:
         """An estimate for one band of this many output rows."""
+        if rows not in self._estimates:
+            self._estimates[rows] = self.estimate(rows)
+        return self._estimates[rows]
+
+    def estimate(self, rows: int) -> float:
         raise NotImplementedError
 
     def scratch_bytes(self, rows: int) -> int:

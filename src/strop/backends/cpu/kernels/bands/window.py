@@ -89,7 +89,7 @@ class WindowStage(Stage):
         """An estimate per vector of elements."""
         raise NotImplementedError
 
-    def cycles(self, rows: int) -> float:
+    def estimate(self, rows: int) -> float:
         vectors = ceil_div(2 * self.geometry.channels, self.full_width) / 2
         return rows * typical(self.geometry.x.outputs) * vectors * self.strip_cycles()
 

@@ -139,7 +139,7 @@ class Winograd(Stage):
         self.band_rows, self.tile = most_rows, self._tile_for(usual_rows)
         self.channel_parts = max(self.geometry.output_channels // self.tile.columns, 1)
 
-    def cycles(self, rows: int) -> float:
+    def estimate(self, rows: int) -> float:
         geometry, tiles, tile = self.geometry, typical(self._tiles(rows)), self._tile_for(rows)
         steps = ceil_div(geometry.channels, tile.depth)
         products = tile_cycles(tile, self.target, tiles, geometry.output_channels, steps)
