@@ -6,7 +6,6 @@ number matches a constant that holds just that number.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -60,10 +59,11 @@ def kind_of(node: Node) -> Kind:
     return type(node.op)
 
 
-@functools.cache
 def is_kind(kind: Kind, wanted: tuple[Kind, ...]) -> bool:
+    if kind in wanted:
+        return True
     cls = Elementwise if isinstance(kind, str) else kind
-    return any(kind == one if isinstance(one, str) else issubclass(cls, one) for one in wanted)
+    return any(issubclass(cls, one) for one in wanted if not isinstance(one, str))
 
 
 @dataclass(frozen=True)

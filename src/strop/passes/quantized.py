@@ -87,7 +87,7 @@ def integer_bias(g: Rewriter, node: Node, product: Any, addend: Value) -> Value 
     if bias.dtype == np.int32:
         is_exact = np.allclose(units, 1, rtol=1e-5, atol=0)
     else:
-        is_exact = bias.dtype.itemsize <= 2 and np.all((units == np.rint(units)) & (units <= 2**14))
+        is_exact = bias.dtype.itemsize <= 2 and bool(np.all((units == np.rint(units)) & (units <= 2**14)))
     return g.apply(product.op, *product.inputs, bias) if is_exact else None
 
 
