@@ -154,14 +154,20 @@ def _fetch(interpreter, detail):
 
 
 def assert_agree(file, calls=None, *, steps=1, tolerance=1e-4, delegated=True):
-    """Quantized outputs agree within `steps`, floats within `tolerance` of the largest, and the others exactly."""
+    """Quantized outputs agree within `steps`, floats within `tolerance` of the largest, and the others exactly.
+
+    The file runs on each backend, and once more with some of its input sizes left open.
+    """
     main, calls = file.model.subgraphs[0], calls or [file.feeds]
     data = bytes(file)
     # LiteRT's default kernels take only layers whose outputs are declared with their real shapes.
     for index, array in zip(main.outputs, litert_results(data, calls[:1], delegated=delegated)[0], strict=True):
         main.tensors[index].shape = list(array.shape)
     expected = litert_results(bytes(file), calls, delegated=delegated)
-    for backends in BACKENDS:
+    for tensor in (main.tensors[index] for index in main.inputs):
+        tensor.shapeSignature = tensor.shapeSignature or [file.pick(size, -1) for size in tensor.shape]
+    variants = [*((data, backends) for backends in BACKENDS), (bytes(file), BACKENDS[-1])]
+    for data, backends in variants:
         model = strop.compile(strop.read(data), backends=backends, threads=1)
         for feeds, wanted in zip(calls, expected, strict=True):
             for index, actual, right in zip(main.outputs, model.run(feeds).values(), wanted, strict=True):

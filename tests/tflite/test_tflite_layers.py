@@ -50,6 +50,14 @@ def test_convolution(f, kind, dtype):
     assert_agree(f)
 
 
+@cases({"CONV_2D": SCHEMES})
+def test_pointwise_convolution(f, kind, dtype):
+    depth = f.between(1, 40)
+    *inputs, out = operands(f, dtype, image(f, depth), [f.between(2, 40), 1, 1, depth], 0, depth=depth)
+    f.op(kind, inputs, out, "Conv2D", **window_options(f) | {"strideH": 1, "strideW": 1})
+    assert_agree(f)
+
+
 @cases({"DEPTHWISE_CONV_2D": "float32 uint8 int8 int16 dynamic"})
 def test_depthwise_convolution(f, kind, dtype):
     channels, multiplier = f.between(2, 20), f.pick(1, 1, 3)

@@ -51,8 +51,10 @@ def multiply(call: Call, x: Value, w: Value, bias: Value | None) -> Value:
 
 
 def convolve(call: Call, op: Conv, x: Value, w: Value, bias: Value | None) -> Value:
-    """Each image has a range of its own."""
+    """Each image has a range of its own, or each pixel where the layer is a plain matrix product."""
     g = call.g
+    if op == Conv((1, 1), op.dilations, ((0, 0), (0, 0))) and w.shape[1:-1] == (1, 1):
+        return multiply(call, x, g.transpose(g.squeeze(w, (1, 2)), (1, 0)), bias)
     w, w_scale, w_zero = _parts(g, w, 0)
     x, x_scale, x_zero = quantize_dynamically(g, x, range(1, x.rank), dtype=np.int8)
     return _scaled(call, integer_conv(g, op, x, w, x_zero, w_zero), x_scale, w_scale, bias)
