@@ -14,7 +14,7 @@ GENERIC = Target(
     features=(),
     vector_bytes=16,
     registers=16,
-    integer_dots=(Dot.of(np.int16, np.int16, np.int32, 2, spare_registers=1),),
+    integer_dots=(Dot.of(np.int16, np.int16, np.int32, 2, is_fused=False, cycles=0.625),),
     instructions=Instructions(),
     converts_float16=False,
     rounds_floats=False,
