@@ -110,6 +110,17 @@ class Kernel(Emitter):
         return self.pure(f"load float, {self.input(self._number_table) + self._numbers.index(bits)}", np.dtype("f4"))
 
 
+def declines_per_axis(node: Node, target: Target) -> str | None:
+    """For kernels that decode and encode with one scale."""
+    return "no operand may be quantized per axis" if any(x.type.is_per_axis for x in node.inputs + node.outputs) else None
+
+
+def declines_but_float32(node: Node, target: Target) -> str | None:
+    """For kernels that compute in float32 only."""
+    is_double = any(value.dtype == np.float64 for value in node.inputs)
+    return f"there is no float64 kernel for {node.op.name}" if is_double else declines_per_axis(node, target)
+
+
 @dataclass(frozen=True)
 class Family:
     """The kernels for some operators.
