@@ -156,6 +156,12 @@ def test_cumulative_sum(f, kind, dtype):
     assert_agree(f)
 
 
+def test_prelu_on_sixteen_bits(f):
+    inputs = [f.input([4, 9], "int16", f.quantization("int16")), f.weights([9], "int8", (0.004, 0))]
+    f.op("PRELU", inputs, f.output("int16", f.quantization("int16")))
+    assert_agree(f)
+
+
 def test_rarer_functions(f):
     x = f.input([2, 3, 4, 7])
     f.op("ADD_N", [x, f.input([2, 3, 4, 7]), x], f.output())
@@ -171,6 +177,7 @@ def test_spectrum(f):
     spectrum = f.op("RFFT2D", [f.input([2, f.between(1, 6), 7]), f.constant([rows, columns])], f.output("complex64"))
     for kind in ("REAL", "IMAG", "COMPLEX_ABS"):
         f.op(kind, [spectrum], f.output())
+    f.op("CAST", [spectrum], f.output())
     f.op("COMPLEX_ABS", [f.given(np.array([3 + 4j, -1j], "complex64"))], f.output())
     assert_agree(f)
 

@@ -124,7 +124,7 @@ def test_pooling(f, kind, dtype):
     assert_agree(f)
 
 
-@cases({"RESIZE_BILINEAR": "float32 uint8 int8", "RESIZE_NEAREST_NEIGHBOR": "float32 int8 int16"})
+@cases({"RESIZE_BILINEAR": "float32 uint8 int8 int16", "RESIZE_NEAREST_NEIGHBOR": "float32 int8 int16"})
 def test_resize(f, kind, dtype):
     quantization, flag = f.quantization(dtype), f.pick({}, {"alignCorners": True}, {"halfPixelCenters": True})
     inputs = [f.input(image(f, 3), dtype, quantization), f.sizes(f.shape(2, 20))]
@@ -143,6 +143,11 @@ def test_four_bit_weights(f, kind, dtype):
         f.output(dtype, f.quantization(dtype)),
         "FullyConnected",
     )
+    assert_agree(f)
+
+
+def test_dynamic_range_weights_marked_unsigned(f):
+    f.op("FULLY_CONNECTED", [f.input([2, 8]), f.weights([3, 8], "uint8", (0.01, 0)), -1], f.output(), "FullyConnected")
     assert_agree(f)
 
 

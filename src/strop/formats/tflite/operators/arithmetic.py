@@ -1,4 +1,4 @@
-"""Elementwise operators and changes of type."""
+"""Elementwise operators and changes of quantization."""
 
 import functools
 
@@ -88,11 +88,6 @@ def convert(call: Call) -> Value:
 def densify(call: Call) -> Value:
     """Sparse constants are made dense when they are read."""
     return call[0]
-
-
-@converts("CAST")
-def cast(call: Call) -> Value:
-    return call.g.cast(codes(call.g, call[0]), call.out.dtype)
 
 
 @converts("FAKE_QUANT")

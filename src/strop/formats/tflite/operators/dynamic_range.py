@@ -37,6 +37,11 @@ def rounded(g: Builder, x: Value, axes: Axes, *, symmetric: bool = False) -> Val
     return g.apply(Dequantize(), *quantize_dynamically(g, x, axes, dtype=np.int8, symmetric=symmetric))
 
 
+def _is_symmetric(call: Call, w: Value) -> bool:
+    """LiteRT's default kernels ignore the option, but leave UINT8 weights to older kernels that honour it."""
+    return w.dtype == np.uint8 and not call.options.asymmetric_quantize_inputs
+
+
 def _scaled(call: Call, sums: Value, x_scale: Value, w_scale: Value, bias: Value | None) -> Value:
     g = call.g
     return affine(g, g.mul(g.cast(sums, np.float32), x_scale), w_scale, bias, call.out)
@@ -45,16 +50,17 @@ def _scaled(call: Call, sums: Value, x_scale: Value, w_scale: Value, bias: Value
 def multiply(call: Call, x: Value, w: Value, bias: Value | None) -> Value:
     """Each row has a range of its own."""
     g = call.g
+    x, x_scale, x_zero = quantize_dynamically(g, x, -1, dtype=np.int8, symmetric=_is_symmetric(call, w))
     w, w_scale, w_zero = _parts(g, w, w.rank - 1)
-    x, x_scale, x_zero = quantize_dynamically(g, x, -1, dtype=np.int8)
     return _scaled(call, integer_matmul(g, x, w, x_zero, w_zero), x_scale, w_scale, bias)
 
 
 def convolve(call: Call, op: Conv, x: Value, w: Value, bias: Value | None) -> Value:
     """Each image has a range of its own, or each pixel where the layer is a plain matrix product."""
     g = call.g
-    if op == Conv((1, 1), op.dilations, ((0, 0), (0, 0))) and w.shape[1:-1] == (1, 1):
+    symmetric = _is_symmetric(call, w)
+    if op == Conv((1, 1), op.dilations, ((0, 0), (0, 0))) and w.shape[1:-1] == (1, 1) and not symmetric:
         return multiply(call, x, g.transpose(g.squeeze(w, (1, 2)), (1, 0)), bias)
     w, w_scale, w_zero = _parts(g, w, 0)
-    x, x_scale, x_zero = quantize_dynamically(g, x, range(1, x.rank), dtype=np.int8)
+    x, x_scale, x_zero = quantize_dynamically(g, x, range(1, x.rank), dtype=np.int8, symmetric=symmetric)
     return _scaled(call, integer_conv(g, op, x, w, x_zero, w_zero), x_scale, w_scale, bias)

@@ -1,18 +1,21 @@
-"""The int16 functions that TFLite defines by interpolated tables, which lie many steps from the real ones."""
+"""The int16 operators that TFLite defines by tables or coarse fixed point, many steps from the real functions."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from strop.formats.tflite.call import codes
-from strop.graph import Array, Encoding, ModelError, Value
+from strop.graph import FLOAT32, Array, Dim, Encoding, ModelError, Value
+from strop.graph.dims import static
+from strop.graph.verify import check_type
 from strop.ops import Builder
 from strop.ops.elementwise import Elementwise
 
 _TABULATED = ("exp", "log", "rsqrt", "gelu", "gelu_tanh")
 _ONE = 2**15
 _EXP_RANGE = 10.0
+_PIXEL = 2**10
 _LARGEST = 2**16 - 1
 
 
@@ -79,3 +82,19 @@ def softmax16(g: Builder, x: Value, beta: float) -> Value:
     mantissa = halved_up(g.elementwise("shift_left", total, g.sub(31, bits)), 13)
     reciprocal = look_up(_interpolated(lambda rest: 1 / (1 + rest), 0, 1), g.clip(g.sub(mantissa, 2**16), 0, _LARGEST))
     return g.cast(g.clip(halved_up(g.mul(terms, reciprocal), g.sub(bits, 2)), 0, _ONE - 1), np.int16)
+
+
+def resize_bilinear(g: Builder, x: Value, size: Sequence[Dim], *, align_corners: bool, half_pixel: bool) -> Value:
+    """The step from one output pixel to the next is rounded to 1/1024 of an input pixel."""
+    if x.rank != 4 or len(size) != 2 or min(size) < 1:
+        raise ModelError(f"{x.type} cannot be resized to {list(size)}")
+    check_type(x.type.with_shape((x.shape[0], *size, x.shape[3])))
+    result = g.convert(x, FLOAT32)
+    for axis, (old, new) in enumerate(zip(static(x.shape[1:3]), static(size), strict=True), 1):
+        span, count = (old - 1, new - 1) if align_corners and new > 1 else (old, new)
+        step = (_PIXEL * span + count // 2) // count
+        places = (np.arange(new) * step + (step // 2 - _PIXEL // 2 if half_pixel else 0)) / _PIXEL
+        places = np.clip(places, 0, old - 1)
+        low, high = (g.gather(result, g.constant(end(places), np.int32), axis) for end in (np.floor, np.ceil))
+        result = g.add(low, g.mul(g.sub(high, low), (places % 1).reshape(-1, *[1] * (3 - axis))))
+    return g.convert(result, x.encoding)

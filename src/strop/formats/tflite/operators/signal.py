@@ -1,4 +1,4 @@
-"""Fourier transforms, complex numbers and bit casts.
+"""Fourier transforms, complex numbers and casts.
 
 Complex tensors have a complex dtype where they meet other operators. Between the operators here they
 stay pairs of floats, which every backend handles.
@@ -43,6 +43,13 @@ def magnitude(call: Call) -> Value:
     g = call.g
     real, imaginary = (g.elementwise("square", g.squeeze(x, -1)) for x in g.split(_pairs(g, call[0]), -1, (1, 1)))
     return g.elementwise("sqrt", g.add(real, imaginary))
+
+
+@converts("CAST")
+def cast(call: Call) -> Value:
+    """A complex number that becomes a real one keeps its real part."""
+    x = part(call) if call[0].dtype.kind == "c" and call.out.dtype.kind != "c" else codes(call.g, call[0])
+    return call.g.cast(x, call.out.dtype)
 
 
 @converts("BITCAST")

@@ -2,7 +2,10 @@
 
 from typing import Any
 
+import numpy as np
+
 from strop.formats.tflite.call import Call, converts
+from strop.formats.tflite.operators import int16
 from strop.graph import FLOAT32, ModelError, Value
 from strop.ops import rearrange
 from strop.ops.resize import resize_image
@@ -40,6 +43,8 @@ def resize(call: Call) -> Value:
         "align_corners": bool(call.options.align_corners),
         "half_pixel": bool(call.options.half_pixel_centers),
     }
+    if call.kind == "RESIZE_BILINEAR" and call[0].dtype == np.int16 and call[0].quantization:
+        return int16.resize_bilinear(call.g, call[0], call.dims(1), **flags)
     return resize_image(call.g, call[0], call.dims(1), "linear" if "BILINEAR" in call.kind else "nearest", **flags)
 
 
