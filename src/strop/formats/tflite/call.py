@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from strop.formats.tflite.scope import Scope
 
 Converter: TypeAlias = "Callable[[Call], Value | Sequence[Value]]"
+Function = TypeVar("Function", bound=Converter)
 
 BUILT_IN: dict[str, Converter] = {}
 CUSTOM: dict[str, Converter] = {}
@@ -27,10 +28,10 @@ ACTIVATION_RANGES = {1: (0, np.inf), 2: (-1, 1), 3: (0, 6)}
 NO_ACTIVATION, TANH, SIGN_BIT = 0, 4, 5
 
 
-def converts(*kinds: str, table: dict[str, Converter] = BUILT_IN) -> Callable[[Converter], Converter]:
+def converts(*kinds: str, table: dict[str, Converter] = BUILT_IN) -> Callable[[Function], Function]:
     """Registers the decorated function for these operators."""
 
-    def register(function: Converter) -> Converter:
+    def register(function: Function) -> Function:
         table.update(dict.fromkeys(kinds, function))
         return function
 
