@@ -27,7 +27,9 @@ NEON = [pytest.param(name, marks=pytest.mark.qemu) for name in QEMU_CPUS]
 def quantized_network():
     g, codes = strop.Builder(), strop.Quantization(0.05, 3)
     x = g.input("x", [1, 9, 9, 8], np.int8, codes)
-    weights = g.constant(random_array(RNG, (16, 3, 3, 8), np.int8), quantization=strop.Quantization(0.001))
+    weights = g.constant(
+        random_array(np.random.default_rng(1), (16, 3, 3, 8), np.int8), quantization=strop.Quantization(0.001)
+    )
     y = g.conv(x, weights, padding="same", out=x.encoding)
     return g.build([y, g.pool("max", y, 2, out=x.encoding)])
 
