@@ -141,3 +141,12 @@ def test_a_rule_that_always_fits_cannot_hang_the_driver():
     graph = g.build(g.sub(g.input("x", (2,)), 1))
     Rewriter(graph).run(rule(Match("sub"))(lambda g, node: g.repeat(node, *node.inputs)), sweeps=2)
     assert evaluate_graph(graph, [np.float32([1, 3])])[0].tolist() == [0, 2]
+
+
+def test_widening_and_broadcasting_do_not_undo_each_other(monkeypatch):
+    rewritten = []
+    replace = Rewriter._replace
+    monkeypatch.setattr(Rewriter, "_replace", lambda g, *found: (rewritten.append(found), replace(g, *found)))
+    g = Builder()
+    checked(g, g.broadcast(g.input("x", (3,), np.float16), (2, 3)))
+    assert len(rewritten) < 10

@@ -146,6 +146,8 @@ def broadcast_after_pointwise(g: Rewriter, node: Node) -> Value | None:
     operands = [stretch.inputs[0] if (stretch := made_by(value, Broadcast)) else value for value in node.inputs]
     if operands == node.inputs or node.output.type.is_per_axis:
         return None
+    if node.output.encoding.is_half:  # Widening would move the broadcast straight back.
+        return None
     is_whole = broadcast(*(value.shape for value in operands)) == node.output.shape
     if not is_whole and not all(g.is_sole(value) for value in node.inputs if made_by(value, Broadcast)):
         return None
