@@ -10,6 +10,8 @@ import strop
 import strop.pyarmnn as ann
 from strop.formats.armnn.file import encode_network
 from strop.formats.armnn.network import Info, Record, Slot
+from strop.formats.armnn.schema import LAYERS
+from strop.formats.armnn.tables import encode
 from strop.graph import FLOAT32, ModelError, UnsupportedError
 from strop.pyarmnn.network import blueprint_of
 from tests.armnn.networks import constant, described, info, network_of, run
@@ -198,6 +200,36 @@ def test_merge_takes_the_branch_that_switch_chose():
     model = strop.load(data)
     assert model(floats([-1.5, 2.5]), floats([0])).tolist() == [-2, 2]
     assert model(floats([-1.5, 2.5]), floats([1])).tolist() == [1.5, 2.5]
+
+
+def test_recent_file_with_weights_on_a_slot_and_an_overridden_input():
+    def tensor(*shape, **more):
+        return {"dimensions": shape, "dataType": "Float32", "specificity": [True] * len(shape), **more}
+
+    def layer(kind, index, inputs, outputs, **fields):
+        slots = [{"index": at, "connection": (source, 0), **more} for at, (source, more) in enumerate(inputs)]
+        base = {"index": index, "inputSlots": slots, "outputSlots": [{"info": info} for info in outputs]}
+        base = {"base": base} if kind in ("Input", "Output") else base
+        return {"tag": list(LAYERS).index(kind) + 1, "layer": (f"{kind}Layer", {"base": base, **fields})}
+
+    filters = tensor(1, 1, 2, 4, dataType="QSymmS8", scales=[1, 2, 3, 4], quantizationDim=3, isConstant=True)
+    weights = {"info": filters, "tag": 1, "data": ("Data1", {"data": np.arange(8, dtype=np.int8)})}
+    as_image = {"isOverridden": True, "overriddenInfo": tensor(1, 1, 2, 2)}
+    layers = [
+        layer("Output", 0, [(30, {})], []),
+        layer(
+            "DepthwiseConvolution2d",
+            30,
+            [(7, as_image), (4, {})],
+            [tensor(dimensionality=0)],
+            descriptor=STEP | {"DataLayout": "NHWC"},
+        ),
+        layer("Constant", 4, [], [filters], Input=weights),
+        layer("Input", 7, [], [tensor(4)]),
+    ]
+    versions = {"bindingIdsScheme": 1, "weightsLayoutScheme": 1, "constantTensorsAsInputs": 1}
+    model = strop.load(encode("SerializedGraph", {"layers": layers, "versions": versions}))
+    assert model(floats([1, 2, 3, 4])).tolist() == [[[[12, 32, 84, 136]]]]
 
 
 def test_stand_in_runs_once_registered():

@@ -10,7 +10,7 @@ import pytest
 import strop
 from strop.tools.inputs import InputReader
 from strop.tools.tensors import to_real
-from tests.armnn import pyarmnn_script
+from tests.armnn import pyarmnn_script, random_layers
 from tests.support import require
 
 pytestmark = pytest.mark.slow
@@ -18,9 +18,9 @@ CHEESEBURGER = 934
 SYSTEM_PYTHON = "/usr/bin/python3"
 
 
-def seen_by_pyarmnn(folder, *arguments):
+def seen_by_pyarmnn(script, folder, *arguments):
     require(Path("/usr/lib/python3/dist-packages/pyarmnn").exists(), "python3-pyarmnn is not installed")
-    command = [SYSTEM_PYTHON, pyarmnn_script.__file__, "pyarmnn", folder / "seen.npz", *arguments]
+    command = [SYSTEM_PYTHON, script.__file__, "pyarmnn", folder / "seen.npz", *arguments]
     subprocess.run(command, check=True)
     return np.load(folder / "seen.npz")
 
@@ -36,13 +36,21 @@ def assert_same(actual, expected):
 
 
 def test_script_builds_the_same_network(tmp_path):
-    assert_same(pyarmnn_script.built(strop.pyarmnn), seen_by_pyarmnn(tmp_path))
+    assert_same(pyarmnn_script.built(strop.pyarmnn), seen_by_pyarmnn(pyarmnn_script, tmp_path))
 
 
 @pytest.mark.zoo
 def test_script_parses_the_same_model(tmp_path, zoo):
     path = str(zoo("mlperf_resnet8_float.tflite"))
-    assert_same(pyarmnn_script.parsed(strop.pyarmnn, path), seen_by_pyarmnn(tmp_path, path))
+    assert_same(pyarmnn_script.parsed(strop.pyarmnn, path), seen_by_pyarmnn(pyarmnn_script, tmp_path, path))
+
+
+@pytest.mark.parametrize("backend", ["CpuRef", "CpuAcc"])
+def test_random_layers(tmp_path, backend):
+    expected = seen_by_pyarmnn(random_layers, tmp_path)
+    for name, actual in random_layers.computed(strop.pyarmnn, backend).items():
+        relative = {"float32": 1e-4, "float16": 1e-3}.get(actual.dtype.name, 0)
+        np.testing.assert_allclose(actual.astype(float), expected[name], relative, relative / 10 or 1, err_msg=name)
 
 
 @pytest.fixture(scope="module")

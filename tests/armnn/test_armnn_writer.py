@@ -119,6 +119,10 @@ GRAPHS = {
     "reduce": lambda g, x: [g.reduce(function, x, (0, 2)) for function in ("sum", "mean", "max", "min", "prod")],
     "scalar": lambda g, x: g.add(g.reduce("sum", x, (0, 1, 2)), 1),
     "scatter": lambda g, x: g.apply(ScatterND("add"), x, g.constant([[1, 2]]), normal(g, 1, 4)),
+    "shifts": lambda g, x: [
+        g.elementwise(name, g.cast(g.mul(x, 1e6), np.int32), np.array([0, 5, 31, 40]))
+        for name in ("shift_left", "shift_right")
+    ],
     "slice": lambda g, x: g.slice(x, {0: (1, None, 1), 1: (None, None, -2), 2: (3, 1, -1)}),
     "softmax": lambda g, x: [
         g.softmax(x, 1, beta=2),

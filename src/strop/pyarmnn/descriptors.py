@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field, make_dataclass
+from dataclasses import field, make_dataclass
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -100,9 +100,10 @@ def CreateDescriptorForConcatenation(shapes: Sequence[TensorShape], concatenatio
     return descriptor
 
 
-@dataclass
 class _SliceBounds:
     """StridedSliceDescriptor's two methods."""
+
+    __slots__ = ()
 
     def _bounds(self: Any, shape: TensorShape, axis: int) -> tuple[int, int, int]:
         start = None if self.m_BeginMask >> axis & 1 else self.m_Begin[axis]
@@ -126,7 +127,7 @@ _API_ONLY = {
 }
 _NO_MARGINS = [(0, 0), (0, 0)]
 # Where the API's default is not the file's: by field, and then by layer.
-_COMMON_DEFAULTS = {
+_COMMON_DEFAULTS: dict[str, Any] = {
     "ActivationFunc": 1,
     "BlockShape": [1, 1],
     "BlockSize": 1,

@@ -123,7 +123,8 @@ class OptimizerOptions:
 
     def __post_init__(self) -> None:
         if isinstance(self.m_shapeInferenceMethod, bool):  # The older constructor has importEnabled in fourth place.
-            self.m_shapeInferenceMethod, self.m_ImportEnabled = 0, self.m_shapeInferenceMethod
+            self.m_ImportEnabled = self.m_shapeInferenceMethod
+            self.m_shapeInferenceMethod = 0
 
 
 def print_tensor(name: str, array: Array) -> None:

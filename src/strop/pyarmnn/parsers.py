@@ -7,7 +7,7 @@ from os import PathLike
 from typing import Any
 
 import strop
-from strop.formats.detect import TITLES, detect
+from strop.formats.detect import TITLES, Format, detect
 from strop.formats.source import Source
 from strop.graph import Graph
 from strop.pyarmnn.errors import ArmNNError, as_runtime_errors
@@ -18,10 +18,10 @@ File = str | PathLike[str]
 Shapes = Mapping[str, Iterable[int]]
 
 
-def parse(source: Source, kind: str | None, shapes: Shapes | None = None, **cuts: Sequence[str] | None) -> Blueprint:
+def parse(source: Source, kind: Format | None, shapes: Shapes | None = None, **cuts: Sequence[str] | None) -> Blueprint:
     """Read a model as Arm NN's parsers would: in the expected format, with fixed shapes and with binding ids."""
     if (found := detect(source.data, str(source))) != (kind or found):
-        raise ArmNNError(f"{source} is in {TITLES[found]}'s format, not in {dict(TITLES.items())[kind or found]}'s")
+        raise ArmNNError(f"{source} is in {TITLES[found]}'s format, not in {TITLES[kind or found]}'s")
     options: dict[str, Any] = {"shapes": {name: tuple(shape) for name, shape in (shapes or {}).items()}, **cuts}
     graph = strop.read(source, **options)
     if free := _settled_shapes(graph):
@@ -64,7 +64,7 @@ def _binding_ids(names: Iterable[str], own: Mapping[str, int]) -> dict[str, int]
 
 
 class _Parser:
-    _format = ""
+    _format: Format
     _graph: Graph | None = None
 
     def _create(self, source: File | bytes, shapes: Shapes | None = None, outputs: Sequence[str] = ()) -> INetwork:

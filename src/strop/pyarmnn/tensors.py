@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from math import prod
 from typing import Any
 
@@ -20,8 +21,8 @@ _FLOAT32 = ENUMS["DataType"]["Float32"]
 
 
 class TensorShape:
-    def __init__(self, sizes: Iterable[int] = ()) -> None:
-        self._sizes = list(map(operator.index, sizes))
+    def __init__(self, sizes: Iterable[int] | None = None) -> None:
+        self._sizes = [] if sizes is None else list(map(operator.index, sizes))
         if min(self._sizes, default=0) < 0:
             raise ValueError(f"sizes cannot be negative, got {self._sizes}")
 
@@ -64,13 +65,15 @@ class TensorInfo:
         quantizationOffset: int = 0,
         isConstant: bool = False,
     ) -> None:
-        self._shape = TensorShape(() if shape is None or isinstance(shape, TensorInfo) else shape)
+        self._shape: TensorShape = TensorShape(shape._shape if isinstance(shape, TensorInfo) else shape)
+        if isinstance(shape, TensorInfo):
+            self.__dict__ = vars(shape) | vars(self)
+            return
         self._type, self._is_constant = dataType, isConstant
         self._scales = np.array(1.0 if shape is None else quantizationScale, np.float32, ndmin=1)
         is_per_axis = np.ndim(quantizationScale) > 0
-        self._offset, self._axis = (0, quantizationOffset) if is_per_axis else (quantizationOffset, None)
-        if isinstance(shape, TensorInfo):
-            vars(self).update(vars(shape), _shape=TensorShape(shape._shape))
+        self._offset = 0 if is_per_axis else quantizationOffset
+        self._axis = quantizationOffset if is_per_axis else None
 
     def __copy__(self) -> TensorInfo:
         return TensorInfo(self)
@@ -122,7 +125,7 @@ class TensorInfo:
         return self._shape.GetNumElements()
 
     def GetNumBytes(self) -> int:
-        return self.GetNumElements() * _dtype(self).itemsize
+        return self.GetNumElements() * _dtype(self._type).itemsize
 
     def IsQuantized(self) -> bool:
         return member_name("DataType", self._type).startswith("Q")
@@ -132,10 +135,11 @@ class TensorInfo:
         return self._type == other._type and (same_numbers or not self.IsQuantized())
 
 
-def _dtype(info: TensorInfo) -> np.dtype[Any]:
-    if info.GetDataType() not in ENUMS["DataType"].values():
-        raise ValueError(f"The data type provided for this Tensor is not supported: {info.GetDataType()}")
-    return dtype_of(member_name("DataType", info.GetDataType()))
+@cache
+def _dtype(data_type: int) -> np.dtype[Any]:
+    if data_type not in ENUMS["DataType"].values():
+        raise ValueError(f"The data type provided for this Tensor is not supported: {data_type}")
+    return dtype_of(member_name("DataType", data_type))
 
 
 def to_info(info: TensorInfo) -> Info:
@@ -199,7 +203,7 @@ class Tensor(_BaseTensor):
     def __init__(self, source: TensorInfo | Tensor | None = None) -> None:
         super().__init__(source)
         if isinstance(source, TensorInfo):
-            self._memory = np.zeros(source.GetNumElements(), _dtype(source))
+            self._memory = np.zeros(source.GetNumElements(), _dtype(source.GetDataType()))
 
 
 class ConstTensor(_BaseTensor):
@@ -211,7 +215,7 @@ class ConstTensor(_BaseTensor):
             return
         if not isinstance(data, np.ndarray):
             raise TypeError("Data must be provided as a numpy array.")
-        if data.dtype != (dtype := _dtype(source)):
+        if data.dtype != (dtype := _dtype(source.GetDataType())):
             raise TypeError(f"Expected data to have type {dtype} for type {source.GetDataType()}, got {data.dtype}")
         if data.size != source.GetNumElements():
             raise ValueError(f"ConstTensor requires {source.GetNumBytes()} bytes, {data.nbytes} provided.")

@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Collection, Mapping, Sequence
-from typing import get_args
+from typing import Any, get_args
 
 from typer import BadParameter
 
@@ -46,7 +46,7 @@ def read_model(
     path: str, model_format: str | None, inputs: Sequence[str], shapes: Sequence[str], outputs: Sequence[str]
 ) -> Blueprint:
     """The model between the named tensors. `shapes` are like `1,224,224,3`, in the order of the inputs."""
-    kind = model_format and model_format.removesuffix("-binary").removesuffix("-text")
+    kind: Any = model_format and model_format.removesuffix("-binary").removesuffix("-text")
     if kind not in (None, *get_args(Format)):
         known = ", ".join(f"{name}-binary" for name in get_args(Format))
         raise BadParameter(f"{model_format!r} is not one of {known} or their -text forms", param_hint="--model-format")

@@ -16,7 +16,7 @@ from strop.graph import Encoding, Graph, ModelError, Value
 from strop.ops import Builder
 
 # These copy bytes, so another scale on the output changes what the codes mean.
-_COPYING = ("Reshape", "Permute", "Transpose", "Slice", "StridedSlice", "Pad", "DepthToSpace", "ReverseV2")
+_COPYING = ("Constant", "Reshape", "Permute", "Transpose", "Slice", "StridedSlice", "Pad", "DepthToSpace", "ReverseV2")
 _SCALED_INTEGER_READERS = ("Convolution2d", "Convolution3d", "DepthwiseConvolution2d", "FullyConnected", "Dequantize")
 
 
@@ -67,6 +67,7 @@ class _NetworkReader(Reader[Slot]):
     def __init__(self, records: Sequence[Record], options: ReadOptions) -> None:
         super().__init__(options)
         self.records = records
+        self.connected = {slot for record in records for slot in record.inputs}
         # For tensors downstream of a Switch: a bool that tells whether their branch was taken.
         self.taken: dict[Slot, Value] = {}
 
@@ -112,6 +113,9 @@ class _NetworkReader(Reader[Slot]):
             raise ModelError(f"it has {len(results)} outputs, not {len(declared)}")
         if layer.kind == "StridedSlice" and (record.descriptor["EllipsisMask"] or record.descriptor["NewAxisMask"]):
             declared = [declared[0]._replace(shape=None)]  # Arm NN declares what it would get by ignoring these.
+        # Parsers put any shape on an output that nothing reads.
+        pairs = zip(layer.outputs, declared, strict=True)
+        declared = [info if slot in self.connected else info._replace(shape=None) for slot, info in pairs]
         copying = layer.kind in _COPYING
         return [_as_declared(self.g, value, info, copying) for value, info in zip(results, declared, strict=True)]
 

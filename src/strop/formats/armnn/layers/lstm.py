@@ -29,7 +29,7 @@ def _bias_name(gate: str) -> str:
 
 def _used_constants(c: Call, d: SimpleNamespace) -> dict[str, Value]:
     """Those that the flags call for; files hold others too. Integer biases get the scales that they imply."""
-    used = {}
+    used: dict[str, Value] = {}
     for gate in _gates(d.CifgEnabled):
         names = [f"InputTo{gate}Weights", f"RecurrentTo{gate}Weights"]
         names += [f"CellTo{gate}Weights"] * (d.PeepholeEnabled and gate != "Cell")
@@ -42,7 +42,8 @@ def _used_constants(c: Call, d: SimpleNamespace) -> dict[str, Value]:
         used[_bias_name(gate)] = bias
     if d.ProjectionEnabled:
         used["ProjectionWeights"] = c.constant("ProjectionWeights")
-        if bias := c.constants.get("ProjectionBias"):  # type: ignore[assignment]
+        if "ProjectionBias" in c.constants:
+            bias = c.constant("ProjectionBias")
             used["ProjectionBias"] = bias if bias.encoding.is_real else c.g.cast(bias, np.float32)
     return used
 

@@ -15,7 +15,8 @@ from strop.ops.numpy_math import NUMPY
 
 @maps("Constant", inputs=0)
 def _constant(c: Call) -> Value:
-    return c.constant("Input")
+    value = c.constant("Input")
+    return c.g.reshape(value, c.declared_shape or value.shape)
 
 
 @maps("Reshape")

@@ -90,9 +90,10 @@ def _transpose_convolution(c: Call, x: Value) -> Value:
 def _pooling(c: Call, x: Value) -> Value:
     g, (strides, _, pads), space = c.g, _window(c), x.shape[1:-1]
     window = [getattr(c.d, f"Pool{axis[3]}") for axis in AXES[-len(space) :]]
+    counts: list[Dim] = [1] * len(space)
     if not any(strides):  # Global pooling: one window.
         window = [taps or int(size) for taps, size in zip(window, space, strict=True)]
-        strides, counts = [int(size) + sum(pad) for size, pad in zip(space, pads, strict=True)], [1] * len(space)
+        strides = [int(size) + sum(pad) for size, pad in zip(space, pads, strict=True)]
     elif not all(strides):
         raise ModelError(f"its strides must be all zero or all positive, got {strides}")
     else:

@@ -96,7 +96,7 @@ def _select(g: Speller, node: Node) -> Value:
 def _cast(g: Speller, node: Node, op: Cast) -> Value:
     (x,), output = node.inputs, node.output
     narrow = made_by(x, "Cast")
-    if narrow and narrow.encoding == output.encoding and (narrow.dtype, x.dtype) == (np.int32, np.int64):
+    if narrow and narrow.encoding == output.encoding and narrow.dtype == np.int32 and x.dtype == np.int64:
         return narrow
     return g.emit("Cast", [x], output.type)
 

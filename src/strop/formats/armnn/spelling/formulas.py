@@ -70,6 +70,12 @@ def _erf(m: Any, x: Any) -> Any:
     return m.where(x == 0, x, 2 * m.gelu(scaled) / scaled - 1)
 
 
+def _shift_right(m: Any, x: Any, y: Any) -> Any:
+    """In two halves, so that neither divisor overflows."""
+    y = m.minimum(y, 8 * x.value.dtype.itemsize)
+    return m.floor_div(m.floor_div(x, m.pow(2, y / 2)), m.pow(2, y - y / 2))
+
+
 # Primitives that Arm NN lacks, from those that it has.
 SUBSTITUTES: dict[str, Callable[..., Any]] = {
     "log1p": lambda m, x: m.log(x + 1),
@@ -81,4 +87,6 @@ SUBSTITUTES: dict[str, Callable[..., Any]] = {
     "rint": _rint,
     "remainder": _remainder,
     "erf": _erf,
+    "shift_left": lambda m, x, y: x * m.pow(2, y),
+    "shift_right": _shift_right,
 }

@@ -57,7 +57,7 @@ class Speller(Builder):
         flowing = [*(value.encoding for value in inputs), *(tensor.encoding for tensor in layer.outputs)]
         for encoding in [*flowing, *(value.encoding for value in layer.constants.values())]:
             data_type_of(encoding)
-        if any(map(is_scaled_integer, flowing)) and layer.kind not in ("Dequantize", "Reshape"):
+        if any(map(is_scaled_integer, flowing)) and layer.kind not in ("Convolution3d", "Dequantize", "Reshape"):
             raise UnsupportedError("Arm NN computes on no quantized integers wider than 16 bits")
         return self.apply_all(layer, inputs)
 
