@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from strop.backends.cpu.emit import Index, Pointer
-from strop.backends.cpu.kernels.bands.schedule import Schedule, input_rows, rows_by_stage
+from strop.backends.cpu.kernels.bands.schedule import Schedule, input_rows, most_rows, usual_rows
 from strop.backends.cpu.kernels.bands.stage import Plane, Share, Sink, Stage
 from strop.backends.cpu.kernels.codes import Storage
 from strop.backends.cpu.kernels.kernel import Kernel, Machine
@@ -26,7 +26,7 @@ def _fill_exactly(k: Kernel, start: Pointer, count: Index, number: float) -> Non
 class _Window:
     """The buffer between two stages. It slides down the consumer's padded input, keeping rows that are read again."""
 
-    def __init__(self, k: Kernel, consumer: Stage, rows: int) -> None:
+    def __init__(self, k: Kernel, consumer: Stage, rows: Dim) -> None:
         self.k, self.consumer = k, consumer
         geometry = consumer.geometry
         self.capacity, self.width = input_rows(consumer, rows), consumer.padded_width
@@ -39,7 +39,7 @@ class _Window:
         """Once is enough: producers never write there."""
         k, x, channels = self.k, self.consumer.geometry.x, self.consumer.geometry.channels
         if not self.is_dense:
-            for row in k.range(self.capacity):
+            for row in k.range(k.size(self.capacity)):
                 line = self.start + row * self.pitch
                 _fill(k, line, k.size(x.before * channels), self.consumer.fill)
                 after = k.size((self.width - x.before - x.size) * channels)
@@ -92,14 +92,14 @@ def _emit_rows(
     image: Index,
     rows: tuple[Index, Index],
     share: Share,
-    band_rows: int,
+    band_rows: Index,
 ) -> None:
     first, last = stages[0].geometry, stages[-1].geometry
     tensor: Value = stages[0].group.inputs[0]
     source = _tensor_plane(k, k.input(tensor), image, first.y.size, first.x.size, first.channels)
     result = stages[-1].group.output
     target = _tensor_plane(k, k.output(result), image, last.y.outputs, last.x.outputs, last.output_channels)
-    is_one_band = isinstance(last.y.outputs, int) and band_rows >= last.y.outputs
+    is_one_band = isinstance(last.y.outputs, int) and isinstance(band_rows, int) and band_rows >= last.y.outputs
     held: list[Index] = [] if is_one_band else [0] * (2 * len(windows))
     for top in [rows[0]] if is_one_band else k.range(*rows, band_rows, carry=held):
         # What each stage must compute follows from the last one backwards.
@@ -122,8 +122,10 @@ def _emit_rows(
 def chain_kernel(stages: Sequence[Stage], schedule: Schedule, machine: Machine) -> Kernel:
     """An item is one part of one image. Neighbouring items of one call are merged, so they repeat no work."""
     last, images = stages[-1], stages[-1].geometry.images
-    steady, most = (rows_by_stage(stages, schedule.band_rows, with_halo=halo) for halo in (False, True))
-    for stage, usual, largest in zip(stages, steady, most, strict=True):
+    width, unit = last.geometry.x.outputs, last.row_unit
+    band_rows = ceil_div(schedule.band_rows // unit * typical(width), width) * unit
+    most = most_rows(stages, band_rows)
+    for stage, usual, largest in zip(stages, usual_rows(stages, schedule.band_rows), most, strict=True):
         stage.prepare(usual, largest)
     parts = schedule.row_parts * schedule.channel_parts
     name = " > ".join(stage.name for stage in stages if stage.name)
@@ -151,5 +153,5 @@ def chain_kernel(stages: Sequence[Stage], schedule: Schedule, machine: Machine) 
             image, part = k.divmod(line, schedule.channel_parts)
             rows = start * units // merged * last.row_unit, k.min(stop * units // merged * last.row_unit, height)
             share = Share(part, part + 1, schedule.channel_parts)
-        _emit_rows(k, stages, windows, image, rows, share, schedule.band_rows)
+        _emit_rows(k, stages, windows, image, rows, share, k.size(band_rows))
     return k

@@ -13,7 +13,7 @@ from strop.backends.cpu.kernels.bands.stage import Geometry, Plane, Share, Sink,
 from strop.backends.cpu.kernels.kernel import Kernel
 from strop.backends.cpu.kernels.tile import Tile, Upcoming, accumulate, choose_tile, pack_panels, tile_cycles, unfold
 from strop.backends.cpu.targets import Dot, Target
-from strop.graph import Array, Expr
+from strop.graph import Array, Dim, Expr
 from strop.graph.dims import ceil_div, typical
 from strop.plan.fusion import Group
 
@@ -62,8 +62,9 @@ class Dense(Stage):
         pixels = rows * typical(self.geometry.x.outputs)
         return choose_tile(self.target, self.arithmetic.dot, pixels, self.columns, self.run_length, self.runs)
 
-    def prepare(self, usual_rows: int, most_rows: int) -> None:
+    def prepare(self, usual_rows: int, most_rows: Dim) -> None:
         self.band_rows, self.tile = most_rows, self._tile_for(usual_rows)
+        self.usual_pixels = usual_rows * typical(self.geometry.x.outputs)
         self.channel_parts = self.groups if self.groups > 1 else max(self.columns // self.tile.columns, 1)
 
     def estimate(self, rows: int) -> float:
@@ -115,14 +116,8 @@ class _Band:
         whole, rest = divmod(stage.columns, tile.columns)
         by_group, by_panel = (share, Share()) if stage.groups > 1 else (Share(), share)
         first, last = by_panel.of(whole)
-        height = stage.geometry.y.outputs
-        if (
-            isinstance(height, Expr)
-            and stage.geometry.x.outputs == 1
-            and whole > 1
-            and tile.rows > 2
-            and not tile.dot.row_pairs
-        ):
+        height, is_matrix = stage.geometry.y.outputs, stage.geometry.is_matrix
+        if isinstance(height, Expr) and is_matrix and whole > 1 and tile.rows > 2 and not tile.dot.row_pairs:
             is_single = k.size(height) == 1
             with k.when(is_single):
                 self._multiply_one_row(by_group, first, last)
@@ -143,7 +138,7 @@ class _Band:
                 for panel in panels():
                     self._multiply(tile, pixels, [panel])
             return
-        passes = ceil_div(stage.band_rows * typical(stage.geometry.x.outputs), tile.rows)
+        passes = ceil_div(stage.usual_pixels, tile.rows)
         steps = self.panel_elements // tile.step_elements
         for panel in panels():
             for index, pixels in tiles():
@@ -219,7 +214,7 @@ class _Band:
         k, stage = self.k, self.stage
         dot = k.target.integer_dots[0]
         lanes = min(max(1 << (ceil_div(stage.run_length, dot.depth) - 1).bit_length(), 4), k.target.lanes(dot.sums))
-        tile = Tile(dot, min(lanes, 8, stage.band_rows * typical(stage.geometry.x.outputs)), 1, lanes, fold=lanes)
+        tile = Tile(dot, min(lanes, 8, stage.usual_pixels), 1, lanes, fold=lanes)
         zeros = np.full((1, stage.runs, stage.run_length), stage.arithmetic.weight_zero, dot.weights)
         weights = k.weights(pack_panels(tile, zeros))
         terms = k.scratch(dot.sums, stage.band_rows * stage.geometry.x.outputs)

@@ -8,6 +8,7 @@ import numpy as np
 from strop.backends.cpu.emit import Index, Pointer
 from strop.backends.cpu.kernels.bands.stage import Geometry, Plane
 from strop.backends.cpu.kernels.kernel import Kernel
+from strop.graph import Dim
 from strop.graph.dims import ceil_div
 
 
@@ -39,7 +40,7 @@ class PixelWalk:
     """Where rows leave gaps, a tile may span them through a table of offsets that is filled once per band."""
 
     def __init__(
-        self, k: Kernel, geometry: Geometry, planes: tuple[Plane, Plane], rows: tuple[Index, Index], most_rows: int
+        self, k: Kernel, geometry: Geometry, planes: tuple[Plane, Plane], rows: tuple[Index, Index], most_rows: Dim
     ) -> None:
         y, x, (source, target), (top, bottom) = geometry.y, geometry.x, planes, rows
         self.k, self.height, self.width = k, bottom - top, k.size(x.outputs)

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from strop.backends.cpu.kernels.bands.stage import Stage
 from strop.backends.cpu.kernels.kernel import Machine
-from strop.graph import Expr
-from strop.graph.dims import ceil_div, typical
+from strop.graph import Dim, Expr
+from strop.graph.dims import ceil_div, minimum, typical
 
 # Rough rates, in bytes per cycle and thread, of what does not come from the second-level cache.
 _TENSOR_RATE = 24
@@ -18,32 +19,38 @@ _HAND_OFF_CYCLES = 1500
 @dataclass(frozen=True)
 class Schedule:
     band_rows: int
-    """Of the last stage."""
+    """Of the last stage, at a typical width."""
     row_parts: int
     channel_parts: int
     cycles: float
     """An estimate for one image, on all threads."""
 
 
-def input_rows(stage: Stage, rows: int) -> int:
+def input_rows(stage: Stage, rows: Any) -> Any:
     """The rows that a stage reads for a band of its own."""
     y = stage.geometry.y
     return (ceil_div(rows, stage.row_unit) * stage.row_unit - 1) * y.stride + y.reach
 
 
-def rows_by_stage(stages: Sequence[Stage], rows: int, *, with_halo: bool) -> list[int]:
-    """The rows that each stage computes for a band. The first band of an item has no rows left from the one before."""
+def usual_rows(stages: Sequence[Stage], rows: int) -> list[int]:
+    """The rows that each stage computes for a band in the middle of an image."""
     counts = [rows]
-    for stage, producer in zip(stages[:0:-1], stages[-2::-1], strict=True):
+    for stage in stages[:0:-1]:
         y = stage.geometry.y
-        wanted = input_rows(stage, counts[0]) if with_halo else min(counts[0] * y.stride, input_rows(stage, counts[0]))
-        height = producer.geometry.y.outputs
-        counts.insert(0, wanted if isinstance(height, Expr) else min(wanted, height))
+        counts.insert(0, min(counts[0] * y.stride, input_rows(stage, counts[0]), typical(y.size)))
+    return counts
+
+
+def most_rows(stages: Sequence[Stage], rows: Dim) -> list[Dim]:
+    """The same for the first band of an item, which has no rows left from the one before."""
+    counts = [minimum(rows, stages[-1].geometry.y.outputs)]
+    for stage in stages[:0:-1]:
+        counts.insert(0, minimum(input_rows(stage, counts[0]), stage.geometry.y.size))
     return counts
 
 
 def _band_cycles(stages: Sequence[Stage], rows: int, parts: int, machine: Machine) -> float:
-    counts = rows_by_stage(stages, rows, with_halo=False)
+    counts = usual_rows(stages, rows)
     cycles = sum(stage.cycles(count) + _BAND_CYCLES for stage, count in zip(stages[:-1], counts, strict=False))
     cycles += stages[-1].cycles(rows) / parts + _BAND_CYCLES
     held = moved = 0
@@ -93,7 +100,7 @@ def _schedule(stages: Sequence[Stage], row_parts: int, channel_parts: int, machi
 
     total, size = min((cycles(size), size) for size in sizes)
     if row_parts > 1:  # Each part computes again the rows that it shares with the one above.
-        plain, haloed = (rows_by_stage(stages, size * unit, with_halo=halo) for halo in (False, True))
+        plain, haloed = usual_rows(stages, size * unit), map(typical, most_rows(stages, size * unit))
         extra = zip(stages, plain, haloed, strict=True)
         total += sum(stage.cycles(few) * (many - few) / few for stage, few, many in extra) * (row_parts - 1) / row_parts
     shares = row_parts * channel_parts

@@ -47,6 +47,7 @@ class Geometry:
     x: Axis
     channels: int
     output_channels: int
+    is_matrix: bool = False
 
     @property
     def pixels(self) -> int:
@@ -62,7 +63,7 @@ def geometry_of(node: Node) -> Geometry:
     op, source, result = node.op, node.inputs[0].shape, node.output.shape
     if not isinstance(op, Windowed):
         rows = product(source[:-1])
-        return Geometry(1, Axis(rows, rows), Axis(1, 1), int(node.inputs[1].shape[-2]), int(result[-1]))
+        return Geometry(1, Axis(rows, rows), Axis(1, 1), int(node.inputs[1].shape[-2]), int(result[-1]), is_matrix=True)
     window = op.window if isinstance(op, Pool) else node.inputs[1].shape[1:-1]
     axes = [
         Axis(source[at + 1], result[at + 1], int(taps), op.strides[at], op.dilations[at], *op.pads[at])
@@ -168,7 +169,7 @@ class Stage:
         """An estimate of the working memory of its own for such a band."""
         return 0
 
-    def prepare(self, usual_rows: int, most_rows: int) -> None:
+    def prepare(self, usual_rows: int, most_rows: Dim) -> None:
         """Settle the tile for the bands that it will be asked for."""
 
     def emit(self, k: Kernel, source: Plane, sink: Sink, top: Index, bottom: Index, share: Share) -> None:

@@ -27,6 +27,8 @@ from strop.graph import Array, Dim
 from strop.graph.dims import ceil_div, typical
 from strop.plan.fusion import Group
 
+_SHORT_SUM = 64
+
 
 def _combine(k: Kernel, factors: Sequence[float], terms: Sequence[Var]) -> Var:
     pairs = sorted(((f, term) for f, term in zip(factors, terms, strict=True) if f), key=lambda pair: pair[0] != 1)
@@ -135,8 +137,9 @@ class Winograd(Stage):
         tiles = typical(self._tiles(rows))
         return choose_tile(self.target, self.arithmetic.dot, tiles, geometry.output_channels, geometry.channels)
 
-    def prepare(self, usual_rows: int, most_rows: int) -> None:
+    def prepare(self, usual_rows: int, most_rows: Dim) -> None:
         self.band_rows, self.tile = most_rows, self._tile_for(usual_rows)
+        self.passes = ceil_div(typical(self._tiles(usual_rows)), self.tile.rows)
         self.channel_parts = max(self.geometry.output_channels // self.tile.columns, 1)
 
     def estimate(self, rows: int) -> float:
@@ -213,32 +216,43 @@ class Winograd(Stage):
     ) -> None:
         tile, packed = self.tile, self._packed_weights()
         weights, panel_elements = k.weights(packed), packed[0, 0].size
-        passes = ceil_div(typical(self._tiles(self.band_rows)), tile.rows)
         for position in k.range(self.positions):
             for index in k.range(first, last):
                 panel = weights + (position * packed.shape[1] + index) * panel_elements
                 following = k.select(index + 1 < last, 1, packed.shape[1] + first - index)
                 vectors = [panel + at * tile.lanes * tile.depth for at in range(tile.vectors)]
-                count = (tiles + tile.rows - 1) // tile.rows
-                for at in k.range(count):
-                    totals = [k.full(0, tile.dot.sums, tile.lanes)] * (tile.rows * tile.vectors)
-                    start, target = inputs.at(position, at * tile.rows), sums.at(position, at * tile.rows)
-                    rows = [start + row * inputs.width for row in range(tile.rows)]
-                    upcoming = Upcoming.part(panel + following * panel_elements, tile, packed.shape[3], at, passes)
-                    accumulate(
-                        k,
-                        tile,
-                        totals,
-                        rows,
-                        vectors,
-                        self.geometry.channels,
-                        may_overread=self.is_integer,
-                        upcoming=upcoming,
+                for at in k.range((tiles + tile.rows - 1) // tile.rows):
+                    upcoming = Upcoming.part(panel + following * panel_elements, tile, packed.shape[3], at, self.passes)
+                    rows = [inputs.at(position, at * tile.rows) + row * inputs.width for row in range(tile.rows)]
+                    corner = sums.at(position, at * tile.rows) + index * tile.columns
+                    slots = itertools.product(range(tile.rows), range(tile.vectors))
+                    self._sum_tile(
+                        k, rows, vectors, [corner + a * sums.width + b * tile.lanes for a, b in slots], upcoming
                     )
-                    for (row, vector), total in zip(
-                        itertools.product(range(tile.rows), range(tile.vectors)), totals, strict=True
-                    ):
-                        (target + index * tile.columns + row * sums.width + vector * tile.lanes).store(total)
+
+    def _sum_tile(
+        self,
+        k: Kernel,
+        rows: Sequence[Pointer],
+        vectors: Sequence[Pointer],
+        targets: Sequence[Pointer],
+        upcoming: Upcoming,
+    ) -> None:
+        """The output transform magnifies rounding errors, so long float sums are made of short ones."""
+        tile, channels = self.tile, self.geometry.channels
+        lengths = range(_SHORT_SUM, _SHORT_SUM // 2, -1)
+        length = channels if self.is_integer else next((n for n in lengths if channels % n == 0), channels)
+        for first in k.range(0, channels, length):
+            totals = [k.full(0, tile.dot.sums, tile.lanes)] * len(targets)
+            data, weights = [row + first for row in rows], [vector + first * tile.columns for vector in vectors]
+            accumulate(
+                k, tile, totals, data, weights, length, may_overread=self.is_integer, upcoming=upcoming.after(first)
+            )
+            if length < channels:
+                with k.when(first > 0, totals):
+                    totals[:] = [total + target.load(tile.lanes) for total, target in zip(totals, targets, strict=True)]
+            for total, target in zip(totals, targets, strict=True):
+                target.store(total)
 
     def _transform_output(
         self, k: Kernel, sums: "_Matrices", number: Index, pixels: Pointer, channels: tuple[Index, Index]
