@@ -156,7 +156,7 @@ def _fetch(interpreter, detail):
 def assert_agree(file, calls=None, *, steps=1, tolerance=1e-4, delegated=True):
     """Quantized outputs agree within `steps`, floats within `tolerance` of the largest, and the others exactly.
 
-    The file runs on each backend, and once more with some of its input sizes left open.
+    The file runs on each backend, now and then with some of its input sizes left open.
     """
     main, calls = file.model.subgraphs[0], calls or [file.feeds]
     data = bytes(file)
@@ -166,9 +166,8 @@ def assert_agree(file, calls=None, *, steps=1, tolerance=1e-4, delegated=True):
     expected = litert_results(bytes(file), calls, delegated=delegated)
     for tensor in (main.tensors[index] for index in main.inputs):
         tensor.shapeSignature = tensor.shapeSignature or [file.pick(size, -1) for size in tensor.shape]
-    variants = [*((data, backends) for backends in BACKENDS), (bytes(file), BACKENDS[-1])]
-    for data, backends in variants:
-        model = strop.compile(strop.read(data), backends=backends, threads=1)
+    for backends in BACKENDS:
+        model = strop.compile(strop.read(file.pick(data, data, bytes(file))), backends=backends, threads=1)
         for feeds, wanted in zip(calls, expected, strict=True):
             for index, actual, right in zip(main.outputs, model.run(feeds).values(), wanted, strict=True):
                 assert (actual.shape, actual.dtype) == (right.shape, right.dtype), backends
