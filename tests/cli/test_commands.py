@@ -94,6 +94,11 @@ def test_detections_are_placed_and_drawn(outputs):
     assert code == 1 and "is the input picture" in err and not np.asarray(Image.open("scene.png")).any()
 
 
+def test_undecoded_boxes_are_not_shown_as_detections():
+    model = model_giving({"scores": [[[0.1, 0.9]]], "boxes": [[[0.5, 0.3, 0.1, 0.2]]]})
+    assert "detections" not in strop_json("run", model)
+
+
 def test_json_stays_valid_with_infinities():
     assert strop_json("run", model_giving({"y": [np.inf, 2]}))["outputs"]["y"]["values"] == [None, 2]
 

@@ -75,6 +75,8 @@ def _boxes_and_scores(outputs: Mapping[str, np.ndarray], threshold: float) -> Ca
     boxes, scores = outputs["boxes"], outputs["scores"]
     if scores.ndim != 3 or scores.shape[2] < 2 or boxes.shape != (*scores.shape[:2], 4) or not len(boxes):
         return None
+    if (boxes[..., 2:] < boxes[..., :2]).any():  # These are offsets from anchors that the file does not hold.
+        return None
     from strop.ops.detection import SuppressBoxes
 
     suppress = SuppressBoxes(limit=boxes.shape[1], keeps_equal_score=True)

@@ -93,7 +93,7 @@ def _axes(spec: Spec, layout: Layout | None) -> dict[str, Any]:
             return dict(zip("nhw", shape, strict=True))
     raise InputError(
         f"input {describe(spec)} does not take a picture{f' as {layout}' if layout else ''}: that needs a height, "
-        "a width and 1, 3 or 4 channels. Give it a .npy file instead"
+        "a width and 1, 3 or 4 channels. Give it a .npy file, or --shape if the model leaves its shape open"
     )
 
 
