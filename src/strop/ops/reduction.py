@@ -107,8 +107,11 @@ class Softmax(Op):
     def reference(self, x: Array) -> Array:
         scaled = x * self.beta
         shifted = scaled - scaled.max(self.axis, keepdims=True, initial=-np.inf)
-        total = np.exp(shifted).sum(self.axis, keepdims=True)
-        return shifted - np.log(total) if self.log else np.exp(shifted) / total
+        if not self.log:
+            return np.exp(shifted) / np.exp(shifted).sum(self.axis, keepdims=True)
+        # The largest element's 1 is kept out of the sum, where it would swallow the small ones.
+        others = np.where(shifted == 0, 0, np.exp(shifted)).sum(self.axis, keepdims=True)
+        return shifted - np.log1p(others + ((shifted == 0).sum(self.axis, keepdims=True) - 1))
 
 
 @dataclass(frozen=True)

@@ -1,30 +1,11 @@
 """Rare operators that no composition of the core ones gives."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from strop.graph import Array, ModelError, Op, TensorType, Undecided
+from strop.graph import Array, ModelError, Op, TensorType
 from strop.graph.conditions import same
-
-
-@dataclass(frozen=True)
-class BitCast(Op):
-    """The same bits as another dtype of their size."""
-
-    dtype: np.dtype[Any]
-    moves_data = True
-
-    def infer(self, x: TensorType) -> TensorType:
-        if x.dtype.itemsize != self.dtype.itemsize:
-            raise ModelError(f"the bits of {x} cannot be read as {self.dtype}")
-        return TensorType(x.shape, self.dtype)
-
-    def reference(self, x: Array) -> Array:
-        if x.dtype == object:
-            raise Undecided("sizes have no bits before a call")
-        return x.view(np.uint8) != 0 if self.dtype == np.bool_ else x.view(self.dtype)
 
 
 @dataclass(frozen=True)

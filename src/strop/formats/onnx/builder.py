@@ -14,6 +14,7 @@ from strop.graph.conditions import Condition
 from strop.graph.dims import bounds, evaluate, symbols_of
 from strop.ops import Builder
 from strop.ops.assembler import known
+from strop.ops.elementwise import Elementwise
 
 _USUAL_SIZE = 256
 
@@ -70,9 +71,9 @@ class OnnxBuilder(Builder):
             return outer
         if (sizes := known(outer)) is not None:
             return self.sizes(sizes, outer.dtype)
-        if outer.producer and all(value.constant is not None for value in outer.producer.inputs):
-            if outer.producer.op.is_pure and len(outer.producer.outputs) == 1:  # Such as dequantized weights.
-                return self.apply(outer.producer.op, *outer.producer.inputs, out=outer.encoding)
+        node = outer.producer
+        if node and node.op == Elementwise("identity") and node.inputs[0].constant is not None:
+            return self.convert(node.inputs[0], outer.encoding)  # Quantized weights stay visible.
         return self.captures.setdefault(outer, Value(outer.type, outer.name))
 
     def reach(self, value: Value, owner: OnnxBuilder) -> Value:

@@ -67,12 +67,12 @@ def _graphs(node: NodeProto) -> Iterator[GraphProto]:
 
 def _outer_names(graph: GraphProto) -> list[str]:
     """The names that a subgraph reads from the graphs around it."""
-    used = [name for node in graph.node for name in _names_read(node)] + [info.name for info in graph.output]
+    used = [name for node in graph.node for name in names_read(node)] + [info.name for info in graph.output]
     own = {item.name for item in (*graph.input, *graph.initializer)}.union(*(node.output for node in graph.node))
     return [name for name in used if name not in own]
 
 
-def _names_read(node: NodeProto) -> list[str]:
+def names_read(node: NodeProto) -> list[str]:
     return [*filter(None, node.input), *(name for graph in _graphs(node) for name in _outer_names(graph))]
 
 
@@ -118,7 +118,7 @@ class _Scope(Reader[str]):
             Layer(
                 self.label or node.name or next(iter(node.output), ""),
                 kind_of(node.domain, node.op_type, node.overload),
-                _names_read(node),
+                names_read(node),
                 list(node.output),
                 node,
             )

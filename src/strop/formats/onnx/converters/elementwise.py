@@ -10,7 +10,7 @@ from strop.formats.onnx.builder import OnnxBuilder
 from strop.formats.onnx.registry import check_plain, converts, one_of
 from strop.formats.onnx.tensors import Widened, dtype_of
 from strop.graph import ModelError, UnsupportedError, Value
-from strop.ops.unusual import BitCast
+from strop.ops.bitcast import bitcast
 
 UNARY = {
     **{name: name.lower() for name in ("Abs", "Neg", "Sign", "Reciprocal", "Floor", "Ceil", "Sqrt", "Not")},
@@ -229,7 +229,10 @@ def cast_like(g: OnnxBuilder, x: Value, like: Value, *, saturate: int = 1, round
 
 @converts("BitCast")
 def bit_cast(g: OnnxBuilder, x: Value, *, to: int) -> Value:
-    return g.apply(BitCast(dtype_of(to)), x)
+    dtype = dtype_of(to)
+    if dtype.itemsize != x.dtype.itemsize:
+        raise ModelError(f"the bits of {x.type} cannot be read as {dtype}")
+    return g.cast(x, dtype) if dtype == np.bool_ else bitcast(g, x, dtype)
 
 
 @converts("Dropout")

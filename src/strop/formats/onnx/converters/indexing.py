@@ -38,7 +38,9 @@ def _scatter(
         return g.apply(make("replace" if reduction == "none" else reduction), x, indices, updates)
     one = g.constant(1, x.encoding.decoded)
     counts = g.apply(make("add"), g.broadcast(one, x.shape), indices, g.broadcast(one, updates.shape))
-    return g.div(g.apply(make("add"), x, indices, updates), counts)
+    return g.elementwise(
+        "div" if x.encoding.is_real else "floor_div", g.apply(make("add"), x, indices, updates), counts
+    )
 
 
 @converts("ScatterElements", "Scatter")

@@ -6,11 +6,13 @@ from strop.formats.onnx.builder import OnnxBuilder
 from strop.formats.onnx.converters.sources import diagonal_offsets
 from strop.formats.onnx.registry import converts, one_of
 from strop.graph import Dim, Expr, ModelError, Value
-from strop.graph.conditions import same
+from strop.graph.conditions import at_least, same
 from strop.graph.dims import LARGEST_SYMBOL, bounds, ceil_div, maximum, minimum, product
 from strop.ops import rearrange
 from strop.ops.builder import positive_axis
 from strop.ops.movement import Slice
+
+_TO_THE_END = 10**9  # The least that exporters write for it.
 
 
 @converts("Identity", takes_any=True)
@@ -90,7 +92,9 @@ def split(g: OnnxBuilder, x: Value, split: Value | None = None, *, axis: int = 0
 
 def _place(g: OnnxBuilder, index: Dim, size: Dim, low: Dim, high: Dim) -> Dim:
     """Where an end of a slice lies, once counted from the back if negative, and clamped."""
-    if isinstance(index, int) and abs(index) >= LARGEST_SYMBOL and isinstance(size, Expr):
+    if isinstance(index, int) and abs(index) >= _TO_THE_END and isinstance(size, Expr):
+        if abs(index) < LARGEST_SYMBOL:
+            at_least(abs(index), size, "a slice's end")
         return high if index > 0 else minimum(low, high)
     negative = g.is_negative(index)
     wraps = minimum(maximum(-index, 0), 1) if negative is None else int(negative)
@@ -138,13 +142,21 @@ def pad(
     along = [positive_axis(axis, x.rank) for axis in g.integers(axes, "the axes") or range(x.rank)]
     if len(amounts) != 2 * len(along):
         raise ModelError(f"{len(amounts)} pads do not fit {len(along)} axes")
-    added: list[tuple[Dim, Dim]] = [(0, 0)] * x.rank
-    for axis, before, after in zip(along, amounts, amounts[len(along) :], strict=False):
-        added[axis] = maximum(before, 0), maximum(after, 0)
-        front, back = added[axis][0] - before, added[axis][1] - after  # Negative pads cut.
-        x = g.narrow(x, axis, front, x.shape[axis] - front - back)
-    fill = g.cast(value, x.dtype) if value and value.type.size != 0 else 0
-    return g.pad(x, added, one_of("mode", mode, "constant", "reflect", "edge", "wrap"), fill)
+    given = dict.fromkeys(range(x.rank), (0, 0)) | dict(
+        zip(along, zip(amounts, amounts[len(along) :], strict=False), strict=True)
+    )
+    added = [(maximum(before, 0), maximum(after, 0)) for before, after in given.values()]
+
+    def cut(tensor: Value) -> Value:
+        for axis, (before, after) in given.items():
+            front, back = added[axis][0] - before, added[axis][1] - after
+            tensor = g.narrow(tensor, axis, front, tensor.shape[axis] - front - back)
+        return tensor
+
+    # Negative pads cut. They may reach into constant padding, while other modes repeat only what is left.
+    if one_of("mode", mode, "constant", "reflect", "edge", "wrap") != "constant":
+        return g.pad(cut(x), added, mode)
+    return cut(g.pad(x, added, fill=g.cast(value, x.dtype) if value and value.type.size != 0 else 0))
 
 
 @converts("Expand")

@@ -236,7 +236,7 @@ def qgemm(
 
 
 def _qlinear(g: OnnxBuilder, layer: Callable[..., Value], *operands: Value | None) -> Value:
-    """A layer whose operands are (codes, scale, zero point) for each input, and then its output's scale and zero point."""
+    """Operands are (codes, scale, zero point) for each input, and then the output's scale and zero point."""
     triples = [operands[at : at + 3] for at in range(0, len(operands) - 2, 3)]
     reals = [quantize.dequantize(g, x, scale, zero_point) for x, scale, zero_point in triples if x and scale]
     y_scale, y_zero = [*operands[3 * len(triples) :], None, None][:2]

@@ -140,6 +140,12 @@ def random_uniform_like(
     return _draw(g, "uniform", x.shape, dtype_of(dtype) if dtype else x.dtype, high - low, low, seed)
 
 
+@converts("Bernoulli")
+def bernoulli(g: OnnxBuilder, x: Value, *, dtype: int = 0, seed: float | None = None) -> Value:
+    # ONNX's own decomposition compares the wrong way round.
+    return g.cast(g.elementwise("less", random_uniform_like(g, x, seed=seed), x), dtype_of(dtype) if dtype else x.dtype)
+
+
 @converts("Multinomial")
 def multinomial(g: OnnxBuilder, x: Value, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None) -> Value:
     return g.cast(random.multinomial(g, x, sample_size, _seed(seed)), dtype_of(dtype))

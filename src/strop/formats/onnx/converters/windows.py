@@ -10,7 +10,7 @@ from strop.formats.onnx.builder import OnnxBuilder
 from strop.formats.onnx.converters.elementwise import fused_activation, widened
 from strop.formats.onnx.converters.reduction import lp_norm
 from strop.formats.onnx.registry import Floats, Ints, converts, one_of
-from strop.graph import Dim, ModelError, Shape, TensorType, Value
+from strop.graph import Dim, ModelError, Shape, TensorType, UnsupportedError, Value
 from strop.graph.conditions import same
 from strop.graph.dims import ceil_div, maximum, minimum, product
 from strop.graph.verify import check_type
@@ -89,6 +89,11 @@ class PoolWindow(Window):
                 last = minimum(ceil_div(size + before + after - reach(taps, gap), step), (size + before - 1) // step)
                 after = maximum(after, last * step + reach(taps, gap) - size - before)
             pads.append((before, after))
+        if counts_padding and max(placed.dilations) > 1 and tuple(pads) != placed.pads:
+            raise UnsupportedError(
+                "with dilations, ceil_mode and count_include_pad together, ONNX's tests and ONNX Runtime divide a "
+                "window that overhangs by different counts; pad the input with Pad instead"
+            )
         counted = placed.pads if counts_padding and any(pair != (0, 0) for pair in placed.pads) else None
         kind = "max" if function == "max" else "average"
         return Pool(placed.strides, placed.dilations, tuple(pads), kind, tuple(self.kernel_shape), counted)  # type: ignore[arg-type]
@@ -239,9 +244,9 @@ def max_unpool(
         *x.shape[:2],
         *((size - 1) * step + taps - before - after for size, taps, step, (before, after) in along),
     )
-    zeros = g.broadcast(g.constant(0, x.dtype), [product(natural)])
-    y = g.reshape(g.apply(ScatterElements(), zeros, g.reshape(indices, [-1]), g.reshape(x, [-1])), natural)
-    return g.pad(y, [(0, new - old) for new, old in zip(g.lengths(shape), natural, strict=True)]) if shape else y
+    full = g.lengths(shape) if shape else natural
+    zeros = g.broadcast(g.constant(0, x.dtype), [product(full)])
+    return g.reshape(g.apply(ScatterElements(), zeros, g.reshape(indices, [-1]), g.reshape(x, [-1])), full)
 
 
 @converts("Col2Im")
