@@ -7,6 +7,7 @@ from strop.graph.evaluate import evaluate_graph
 from strop.ops import Builder
 from strop.ops.quantize import dequantize, integer_matmul, quantize
 from strop.ops.resize import resize_image
+from strop.passes import optimize
 from tests.passes.rewriting import checked, names, qdq, quantized, weights
 
 SCALE = 0.0313
@@ -29,7 +30,6 @@ def _channels_first_conv(g, x):
 
 LAYERS = {
     "conv": (lambda g, x: g.conv(x, _weights(g, 4, 3, 3, 4), _bias(g), padding="same"), ["Conv"]),
-    "float bias": (lambda g, x: g.conv(x, _weights(g, 4, 3, 3, 4), weights(g, 4)), ["Conv"]),
     "channels first": (lambda g, x: g.relu(_channels_first_conv(g, x)), ["Transpose", "Conv", "Clip", "Transpose"]),
     "padded": (lambda g, x: g.conv(g.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)]), _weights(g, 4, 3, 3, 4)), ["Conv"]),
     "transposed": (lambda g, x: g.conv(x, _weights(g, 4, 2, 2, 4), strides=2, transposed=True), ["ConvTranspose"]),
@@ -111,3 +111,10 @@ def test_a_bias_with_a_scale_of_its_own_is_never_rounded(bias_scale, expected):
     x = dequantize(g, g.input("x", (200, 4), np.int8), g.constant(2.0**-3))
     y = g.matmul(x, qdq(g, weights(g, 4, 8), 2.0**-5), qdq(g, g.mul(weights(g, 8), 0.03), bias_scale))
     assert names(checked(g, quantize(g, y, g.constant(0.25), dtype=np.int8))) == expected
+
+
+def test_a_float_bias_is_added_after_the_integer_sum():
+    g = Builder()
+    y = g.conv(qdq(g, g.input("x", (2, 4, 4, 4)), SCALE), _weights(g, 4, 3, 3, 4), weights(g, 4))
+    graph = checked(g, quantize(g, y, g.constant(0.107), dtype=np.int8), steps=1)
+    assert names(graph) == names(optimize(graph)) == ["Identity", "Conv", "Add", "Identity"]

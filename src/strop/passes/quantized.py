@@ -18,9 +18,6 @@ from strop.passes.axes import long_axes
 from strop.passes.driver import Rewriter
 from strop.passes.patterns import Match, is_conversion, made_by, rule, scalar
 
-# A bias is rounded to units of the integer sum only where those are this small beside an output step.
-_COARSEST_BIAS_UNIT = 1 / 16
-
 
 def _codes(value: Value) -> Value | None:
     """The quantized tensor of which this one is the dequantization."""
@@ -91,19 +88,6 @@ def integer_bias(g: Rewriter, node: Node, product: Any, addend: Value) -> Value 
     return g.apply(product.op, *product.inputs, bias) if is_exact else None
 
 
-@rule(Match(Elementwise, Match("add", Match(Contraction, name="product"), "addend")))
-def rounded_bias(g: Rewriter, node: Node, product: Any, addend: Value) -> Value | None:
-    """A float bias joins the sum where that moves the result by a small part of a step."""
-    bias = _bias_vector(g, product, addend) if _quantizes(node) else None
-    if bias is None or bias.constant is None or bias.quantization:
-        return None
-    fused = Node(product.op, product.inputs, node.outputs)
-    fits = np.all(np.abs(bias.constant) < 2**30 * product.op.sum_scale(fused))
-    if not fits or np.max(product.op.multiplier(fused)) > _COARSEST_BIAS_UNIT:
-        return None
-    return g.apply(product.op, *product.inputs, bias, out=node.output.encoding)
-
-
 @rule(Match(Elementwise, "x"))
 def requantize(g: Rewriter, node: Node, x: Value) -> Value | None:
     """quantize(dequantize(q)) is one conversion, or none."""
@@ -146,7 +130,6 @@ RULES = (
     integer_contraction,
     integer_bias,
     requantize,
-    rounded_bias,
     quantize_earlier,
     quantize_before_clip,
     quantized_layer,
