@@ -239,9 +239,15 @@ def _top_k(case):
 def _attention(case):
     case.kind, case.steps = case.pick(*REAL), 1
     batch, shared, depth = case.pick(1, 2), case.pick(1, 2), case.pick(1, 4, 7, 32, 35)
-    heads, queries, keys = shared * case.pick(1, 3), case.pick(1, 5, 16, 17, 40), case.pick(1, 6, 13, 33, 300)
+    heads, queries, keys = shared * case.pick(1, 3), case.pick(1, 2, 5, 16, 17, 40), case.pick(1, 6, 13, 33, 300)
     shapes = (queries, heads, depth), (keys, shared, depth), (keys, shared, case.pick(depth, 9, 64))
     q, k, v = (case.input((batch, *shape), fixed=2) for shape in shapes)
+    if case.pick(False, False, True):
+        k, v = (case.input((batch, shared, keys, x.shape[3]), fixed=1) for x in (k, v))
+        k, v = (case.g.transpose(x, (0, 2, 1, 3)) for x in (k, v))
+    elif case.pick(False, True):
+        merged = case.input((batch, keys := queries, heads + 2 * shared, depth), fixed=2)
+        q, k, v = case.g.split(merged, 2, (heads, shared, shared))
     mask = None
     if case.pick(True, True, False):
         shape = [case.pick(1, size) for size in (batch, queries, keys)]

@@ -13,6 +13,7 @@ from strop.ops.reduction import Pool
 from strop.ops.window import Windowed, reach
 from strop.passes.driver import Rewriter
 from strop.passes.patterns import Match, rule
+from strop.plan.heads import read_heads_in_place
 
 
 def _is_fixed(node: Node) -> bool:
@@ -245,6 +246,7 @@ _RULES = (
     fold_depth_into_channels,
     repeat_depthwise_input,
     pool_depth_alone,
+    read_heads_in_place,
 )
 
 

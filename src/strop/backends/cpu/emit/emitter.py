@@ -6,7 +6,7 @@ must hoist, unroll and vectorize by itself. Repeated pure instructions are emitt
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -231,12 +231,18 @@ class Emitter:
         self._merge(carry, initial, before, final, last)
 
     def range(
-        self, start: Index, stop: Index | None = None, step: Index = 1, carry: list[Any] | None = None
+        self,
+        start: Index,
+        stop: Index | None = None,
+        step: Index = 1,
+        carry: list[Any] | None = None,
+        goes_on: Callable[[], Var] | None = None,
     ) -> Iterator[Index]:
         """A run-time loop with a positive step, whose body is generated once. The body must not `break`.
 
         The items of `carry` (`Var`s or pointers) pass from one iteration to the next: the body replaces
         them, and after the loop the list holds their last values. A loop known to run once is not a loop.
+        `goes_on` is asked after each iteration, and may end the loop early.
         """
         start, stop = (0, start) if stop is None else (start, stop)
         if isinstance(start, int) and isinstance(stop, int):
@@ -256,7 +262,8 @@ class Emitter:
             known = len(self._known)
             yield counter
             following = counter + step
-            again, final, last = following < stop, self._refs(carry), self._block
+            again = (following < stop) & goes_on() if goes_on else following < stop
+            final, last = self._refs(carry), self._block
             self._forget(known)
             self._lines[phis:phis] = [
                 f"{value.ref} = phi {_typed(value)} [{first}, %{before}], [{later}, %{last}]"
@@ -266,6 +273,10 @@ class Emitter:
             ]
             self.do(f"br {again}, label %{loop}, label %{after}")
             self._start(after)
+
+    def repeat(self, condition: Callable[[], Var], carry: list[Any]) -> Iterator[Index]:
+        """A `while` loop. `condition` reads the items of `carry`."""
+        return self.range(self.select(condition(), 2**62, 0), carry=carry, goes_on=condition)
 
     def tiles(self, extent: Index, size: int, carry: list[Any] | None = None) -> Iterator[tuple[Index, int]]:
         """`(start, count)` of whole tiles and then of the rest: in one piece if that is constant, else one by one."""

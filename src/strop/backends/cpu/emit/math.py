@@ -122,7 +122,7 @@ class VectorMath:
         new = np.dtype(dtype)
         if not x.is_float or new.kind not in "iu":
             return x.to(new)
-        limits = np.iinfo(new)
+        limits = np.iinfo(new.name)
         above = x >= float(limits.max + 1)
         inside = self.where(above | (x != x), 0, self.k.max(x, float(limits.min)))
         return self.where(above, int(limits.max), (inside.to(np.int32) if new.itemsize < 4 else inside).to(new))

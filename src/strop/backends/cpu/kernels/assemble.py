@@ -58,9 +58,9 @@ def _pad(node: Node, op: Pad, machine: Machine) -> Kernel:
         indices, inside = unravel(k, row, new[:-1]), k.full(True, bool)
         for axis, (length, start, end) in enumerate(axes[:-1]):
             if (start, end) != (0, 0):
-                at = k.index(indices[axis] - k.size(start))
-                inside &= (at >= 0) & (at < k.size(length))
-                indices[axis] = at if fill is not None else _folded_index(k, op.mode, at, k.size(length))
+                index = k.index(indices[axis] - k.size(start))
+                inside &= (index >= 0) & (index < k.size(length))
+                indices[axis] = index if fill is not None else _folded_index(k, op.mode, index, k.size(length))
         source = as_bits(k.input(node.inputs[0])) + offset_of(k, indices, strides_of((*old, block))[:-2])
         is_mixed = fill is not None and any(axis[1:] != (0, 0) for axis in axes[:-1])
         with k.when(inside if is_mixed else True):

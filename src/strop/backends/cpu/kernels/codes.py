@@ -106,7 +106,7 @@ def pack_codes(
         if len(parts) % 2:
             parts.append(parts[-1])
             labels.append([-1] * len(labels[-1]))
-        labels = [packed_order(*labels[at : at + 2], 2 * narrow.itemsize) for at in range(0, len(parts), 2)]
+        labels = [packed_order(labels[at], labels[at + 1], 2 * narrow.itemsize) for at in range(0, len(parts), 2)]
         parts = [instructions.pack(k, parts[at], parts[at + 1], narrow) for at in range(0, len(parts), 2)]
         if zero and narrow != dtype:
             parts = [k.intrinsic("sadd.sat", part, _late_integer(k, zero, part)) for part in parts]

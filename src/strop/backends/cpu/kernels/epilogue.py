@@ -1,6 +1,7 @@
 """A group's tail: applying its pointwise nodes to results in registers, and storing what comes out."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,7 +17,7 @@ from strop.backends.cpu.kernels.codes import (
     zero_point,
 )
 from strop.backends.cpu.kernels.kernel import Kernel
-from strop.backends.cpu.kernels.shuffles import load_picked
+from strop.backends.cpu.kernels.shuffles import interleaved, load_picked
 from strop.graph import Array, Dim, Encoding, Node, Op, Value
 from strop.graph.dims import product
 from strop.ops.elementwise import Elementwise, Pointwise, Reinterpret
@@ -62,8 +63,11 @@ class _Steps:
 
 def tail_cycles(group: Group) -> int:
     """A rough cost of the tail for one vector."""
-    costly = [isinstance(node.op, Elementwise) and node.op.function not in _CHEAP_FUNCTIONS for node in group.tail]
-    return len(costly) + 8 * sum(costly)
+    return len(group.tail) + 8 * sum(map(_is_costly, group.tail))
+
+
+def _is_costly(node: Node) -> bool:
+    return isinstance(node.op, Elementwise) and node.op.function not in _CHEAP_FUNCTIONS
 
 
 class Epilogue:
@@ -213,11 +217,13 @@ class Epilogue:
         inputs = [self._decoded.get(value, value).encoding for value in node.inputs]
         operands = [self._working(known[value]) for value in node.inputs]
         is_quantized = all(encoding.quantization for encoding in (*inputs, output))
-        if is_quantized:
-            with self.k.late_numbers():
-                results = [node.op.apply(self.k.math, each, inputs, output) for each in zip(*operands, strict=True)]
-        else:
-            results = [node.op.apply(self.k.math, each, inputs, output) for each in zip(*operands, strict=True)]
+        op = node.op
+
+        def formula(*each: Var) -> Var:
+            return op.apply(self.k.math, each, inputs, output)
+
+        with self.k.late_numbers() if is_quantized else nullcontext():
+            results = interleaved(formula, *operands) if _is_costly(node) else list(map(formula, *operands))
         return self._computed(results, output, is_quantized and _stays_tame(node))
 
     def _working(self, tensor: list[Var] | _Steps) -> list[Var]:

@@ -95,7 +95,7 @@ class _Transformer:
         return k
 
     def _read(self, signals: list[Index]) -> None:
-        k, given, is_real = self.k, int(self.x.shape[-2]), self.x.shape[-1] == 1
+        k, given, is_real = self.k, int(self.op.bins) if self.op.inverse else self.length, self.x.shape[-1] == 1
         size = given * int(self.x.shape[-1])
         for at, column in columns_of(k, [k.input(self.x) + signal * size for signal in signals], size, self.x.encoding):
             if is_real and not self.is_halved:
@@ -146,8 +146,8 @@ class _Transformer:
             twice = own + mirrored + (own - mirrored).times_i(-1) * self._root(point)
             self._store(point, _Complex(twice.real * 0.5, twice.imaginary * 0.5))
         self.buffers.reverse()
-        for point in k.range(half + 1, int(self.op.bins)):
-            self._store(point, self._load(self.length - point).conjugate(), 0)
+        for upper in k.range(half + 1, int(self.op.bins)):
+            self._store(upper, self._load(self.length - upper).conjugate(), 0)
 
     def _write(self, first: Index, last: Index) -> None:
         k, (points, parts) = self.k, map(int, self.output.shape[-2:])

@@ -161,7 +161,9 @@ class LineSweep:
             self.columns_axis = max(least_axis, *(axis + 1 for axis in axes if x.shape[axis] != 1), 0)
         self.lanes = machine.target.vector_bytes // max(x.encoding.decoded.itemsize, 4)
         rows, columns = product(shape[: self.columns_axis]), product(shape[self.columns_axis :])
-        unroll = 4 if self.apart == 1 and cost < 4 else 1
+        unroll = (
+            1 if self.apart != 1 else 8 if cost == 1 and self.lanes * 8 <= typical(columns) else 4 if cost < 4 else 2
+        )
         self.sweep = Sweep((), rows, columns, self.lanes, unroll, grain=ITEM_ELEMENTS // max(typical(length), 1))
         self.k = Kernel(machine, name, items=self.sweep.items, cycles=x.type.size * cost // self.lanes)
 

@@ -1,5 +1,6 @@
 """Chains of pointwise nodes, alone or after a slice, broadcast or transposition."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,7 +21,7 @@ from strop.backends.cpu.kernels.sweep import (
 from strop.backends.cpu.targets import Target
 from strop.backends.cpu.targets.target import SEGMENT_BYTES
 from strop.graph import Dim, Encoding, Node, Shape, Value
-from strop.graph.dims import ceil_div, product
+from strop.graph.dims import ceil_div, product, typical
 from strop.ops.elementwise import Pointwise, Reinterpret
 from strop.ops.movement import Broadcast, Slice, Transpose
 from strop.plan.fusion import Group
@@ -28,6 +29,8 @@ from strop.plan.tails import broadcast_strides
 
 _BLOCK_BYTES = 128
 _BLOCK_COLUMNS = 128
+_ALIASING_BYTES = 1024
+"""Rows a multiple of this apart share a few sets of the cache."""
 
 
 def vector_plan(group: Group, target: Target) -> tuple[int, int]:
@@ -38,7 +41,7 @@ def vector_plan(group: Group, target: Target) -> tuple[int, int]:
     lanes = target.vector_bytes // max(4, *(value.encoding.decoded.itemsize for value in values))
     if group.output.quantization and group.output.dtype.itemsize <= 2:
         return lanes, 4 // group.output.dtype.itemsize
-    return lanes, 2 if tail_cycles(group) < 8 else 1
+    return lanes, 4 if 8 <= tail_cycles(group) < 24 else 2
 
 
 def map_cycles(group: Group, target: Target, per_vector: int = 2) -> Dim:
@@ -124,7 +127,7 @@ class _Mapper:
     def _fetch_rows(self, source: Pointer, batch: Batch) -> list[Var]:
         """Vectors that run through several short rows."""
         k, lanes, columns, (down, across) = self.k, self.sweep.lanes, int(self.sweep.columns), self.view.strides[-2:]
-        rows = sum(int(place.count) for place in batch.places) // columns  # type: ignore[arg-type]
+        rows = batch.height
         cells = [(row, column) for row in range(rows) for column in range(columns)]
         if self.interleaves:
             planes = k.concat([(source + column * k.size(across)).load(rows) for column in range(columns)])
@@ -132,6 +135,12 @@ class _Mapper:
             return [whole.part(at, lanes) for at in range(0, len(cells), lanes)]
         offsets = [row * int(down) + column * int(across) for row, column in cells]
         return [load_picked(source, offsets[at : at + lanes], lanes) for at in range(0, len(cells), lanes)]
+
+
+def _moved_back(k: Kernel, start: Index, count: int, size: Index, tile: int) -> Iterator[Index]:
+    """The tiles of part of an axis. One that would cross its end is moved back, and repeats some work."""
+    for planned in k.range(start, k.min(start + count, size), tile):
+        yield k.min(planned, size - tile)
 
 
 def _transpose(group: Group, view: _View, axis: int, machine: Machine) -> Kernel:
@@ -144,19 +153,23 @@ def _transpose(group: Group, view: _View, axis: int, machine: Machine) -> Kernel
     blocks[axis] = ceil_div(height, block)
     k = Kernel(machine, "transpose", items=product(blocks), cycles=map_cycles(group, machine.target, 4))
     epilogue, row_strides = Epilogue(k, group, view.columns_axis), strides_of(view.shape[:-1])
+    # The inner loop finishes the output's cache lines, unless the input's would then evict each other.
+    is_aliased = typical(view.strides[-1]) * x.dtype.itemsize % _ALIASING_BYTES == 0
 
     def move_block(indices: list[Index], down: int, across: int) -> None:
         top, left = indices[axis] * block, indices[-1] * _BLOCK_COLUMNS
         others = [0 if at == axis else index for at, index in enumerate(indices[:-1])]
         corner = k.input(x) + k.size(view.start) + offset_of(k, others, view.strides[:-1])
         first_row, step = offset_of(k, others, row_strides), k.size(view.strides[-1])
-        # A tile that would cross an edge is moved back, and repeats some work.
-        for planned in k.range(left, k.min(left + _BLOCK_COLUMNS, k.size(width)), across):
-            column = k.min(planned, k.size(width) - across)
-            sources = [corner + column * step + lane * step for lane in range(across)]
-            for at in k.range(top, k.min(top + block, k.size(height)), down):
-                at = k.min(at, k.size(height) - down)
-                vectors = load_transposed(k, [source + at for source in sources], down, lanes if across > 1 else 1)
+        loops = [
+            _moved_back(k, top, block, k.size(height), down),
+            _moved_back(k, left, _BLOCK_COLUMNS, k.size(width), across),
+        ]
+        for first in loops[is_aliased]:
+            for second in loops[not is_aliased]:
+                at, column = (second, first) if is_aliased else (first, second)
+                sources = [corner + column * step + at + lane * step for lane in range(across)]
+                vectors = load_transposed(k, sources, down, lanes if across > 1 else 1)
                 rows = [first_row + (at + line) * k.size(row_strides[axis]) for line in range(down)]
                 epilogue.store(vectors, [Place(row, column, across) for row in rows])
 

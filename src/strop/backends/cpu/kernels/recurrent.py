@@ -3,6 +3,7 @@
 A work item is a few sequences from start to end, since each time step needs the one before it.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -36,6 +37,8 @@ class _CellMath(RowMath):
         self.op, self.operands = op, operands
         self.units = int(operands["gates"].shape[2]) // op.gate_count
         self.grid: tuple[Row, float] | None = None
+        # Every other time step reads the weights backwards, and so starts with those that are still in the cache.
+        self.goes_backwards: Var | bool = False
 
     def _parts(self, name: str, whole: Array, parts: range) -> Array:
         """Some gates' parts of a constant, each padded to whole vectors."""
@@ -77,12 +80,15 @@ class _CellMath(RowMath):
         k, lanes = self.k, self.lanes
         widest = min(_SUMS_FOR_ONE_SEQUENCE, sums.length // lanes)
         if self.most == 1:
-            tile = replace(tile, vectors=ceil_div(sums.length // lanes, ceil_div(sums.length // lanes, widest)))
+            vectors = sums.length // lanes
+            tile = replace(tile, vectors=math.ceil(vectors / math.ceil(vectors / widest)))
         packed = pack_panels(tile, weights)
         panels, column_elements = k.weights(packed), packed[0].size // tile.columns
         for first, height in k.tiles(self.sequences, _SEQUENCES_AT_ONCE):
             width = tile.columns * (max(widest // tile.vectors, 1) if height == 1 else 1)
             for column, count in k.tiles(sums.length, width):
+                if isinstance(column, Var):
+                    column = k.select(self.goes_backwards, (sums.length // width - 1) * width - column, column)
                 starts = range(0, count, lanes)
                 sources = [
                     panels + (column + at - at % tile.columns) * column_elements + at % tile.columns * tile.depth
@@ -125,6 +131,7 @@ def _run(m: _CellMath, node: Node, first: Index) -> None:
     inputs, stride = m.new_row(op.gate_count * m.padded(m.units)), m.padded(m.units)
     for step in k.range(duration):
         time = duration - 1 - step if op.reverse else step
+        m.goes_backwards = (step & 1) != 0
 
         def gate(index: Index) -> StoredRow:
             return stored_row(inputs.start + index * stride, m.units, inputs.stride, m.lanes)

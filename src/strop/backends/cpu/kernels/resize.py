@@ -1,6 +1,6 @@
 """Resizing, one output row at a time: input rows are blended first, and then pixels of the blend."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -43,8 +43,8 @@ def _table(op: Resize, axis: int, old: Dim, new: Dim, machine: Machine, steps: l
     table = _Table(Value(TensorType((new, taps), np.int32)), Value(TensorType((new, taps))), taps)
     steps.append(k := Kernel(machine, "resize table"))
     for at in k.range(k.size(new)):
-        numbers = (k.index(number).to(np.float32) for number in (at, k.size(old), k.size(new)))
-        for tap, (index, weight) in enumerate(op.taps(k.math, axis, *numbers, reach)):
+        place, before, after = (k.index(number).to(np.float32) for number in (at, k.size(old), k.size(new)))
+        for tap, (index, weight) in enumerate(op.taps(k.math, axis, place, before, after, reach)):
             inside = k.min(k.math.cast(index, np.int32), k.index(k.size(old) - 1).to(np.int32))
             (k.output(table.indices) + at * taps + tap).store(inside)
             (k.output(table.weights) + at * taps + tap).store(weight)
@@ -78,30 +78,33 @@ class _Resizer:
         self.epilogue = Epilogue(self.k, group)
 
     def generate(self) -> Kernel:
-        k, (width, channels) = self.k, map(self.k.size, self.shape[-2:])
-        is_narrow = isinstance(channels, int) and 2 * channels <= self.lanes
+        channels = self.shape[-1]
         for row in self.rows:
-            indices = unravel(k, row, self.shape[:-2])
+            indices = unravel(self.k, row, self.shape[:-2])
             line = self._nearest_row(indices) if self.copies else self._blended_row(indices)
-            for at, count in k.tiles(width, self.lanes // int(channels) if is_narrow else 1):  # type: ignore[arg-type]
-                if not is_narrow:
-                    for start, vectors in self._channel_spans(channels):
-                        results = self._pixel(line, [*indices[1:], at], start, vectors, self.lanes)
-                        self.epilogue.store(results, [Place(row * width + at, start + a, n) for a, n in vectors])
-                    continue
-                assert isinstance(channels, int)
-                lanes, whole = 1 << (channels - 1).bit_length(), [(0, channels)]
-                pixels = [self._pixel(line, [*indices[1:], at + each], 0, whole, lanes)[0] for each in range(count)]
-                joined = k.concat([pixel.part(0, channels) for pixel in pixels]).part(0, self.lanes)
-                self.epilogue.store([joined], [Place(row * width + at, 0, count * channels)])
-        return k
+            if isinstance(channels, int) and 2 * channels <= self.lanes:
+                self._narrow_pixels(line, row, indices[1:], channels)
+            else:
+                self._wide_pixels(line, row, indices[1:], self.k.size(channels))
+        return self.k
 
-    def _channel_spans(self, channels: Index) -> Iterator[tuple[Index, Sequence[tuple[int, Index]]]]:
-        """A last, partial vector moves back to overlap the one before it, where there is one."""
-        for start, vectors in spans(self.k, channels, self.lanes, self.unroll):
-            if isinstance(channels, int) and channels >= self.lanes:
-                vectors = [(at + int(count) - self.lanes, self.lanes) for at, count in vectors]  # type: ignore[arg-type]
-            yield start, vectors
+    def _narrow_pixels(self, line: Pointer, row: Index, position: Sequence[Index], channels: int) -> None:
+        """Several pixels to a vector."""
+        k, width, lanes = self.k, self.k.size(self.shape[-2]), 1 << (channels - 1).bit_length()
+        for at, count in k.tiles(width, self.lanes // channels):
+            pixels = [self._pixel(line, [*position, at + each], 0, [(0, channels)], lanes)[0] for each in range(count)]
+            joined = k.concat([pixel.part(0, channels) for pixel in pixels]).part(0, self.lanes)
+            self.epilogue.store([joined], [Place(row * width + at, 0, count * channels)])
+
+    def _wide_pixels(self, line: Pointer, row: Index, position: Sequence[Index], channels: Index) -> None:
+        """A pixel's last, partial vector moves back to overlap the one before it, where there is one."""
+        k, width, lanes = self.k, self.k.size(self.shape[-2]), self.lanes
+        overlaps = isinstance(channels, int) and channels >= lanes
+        for pixel in k.range(width):
+            for start, planned in spans(k, channels, lanes, self.unroll):
+                vectors = [(at + n - lanes, lanes) if overlaps and isinstance(n, int) else (at, n) for at, n in planned]
+                results = self._pixel(line, [*position, pixel], start, vectors, lanes)
+                self.epilogue.store(results, [Place(row * width + pixel, start + at, n) for at, n in vectors])
 
     def _nearest_row(self, indices: Sequence[Index]) -> Pointer:
         k, strides = self.k, strides_of(self.x.shape)

@@ -1,6 +1,6 @@
 """Loading vectors whose elements are not neighbours in memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from strop.backends.cpu.emit import Index, Pointer, Var
 from strop.backends.cpu.kernels.codes import to_real
@@ -14,6 +14,21 @@ _FLOATS_IN_SEGMENT = 4
 
 def is_near(stride: Dim, limit: int = _WIDEST_SHUFFLE) -> bool:
     return isinstance(stride, int) and abs(stride) <= limit
+
+
+def interleaved(function: Callable[..., Var], *operands: Sequence[Var]) -> list[Var]:
+    """`map(function, *operands)`, computed on one long vector.
+
+    LLVM splits each of its instructions in turn. The processor then sees independent instructions side by
+    side, where it could not look far enough ahead to overlap whole polynomials.
+    """
+    count, lanes = len(operands[0]), operands[0][0].lanes
+    if lanes == 1 or count == 1:
+        return list(map(function, *operands))
+    most = 1 << count.bit_length() - 1
+    result = function(*(vectors[0].k.concat(vectors[:most]) for vectors in operands))
+    rest = interleaved(function, *(vectors[most:] for vectors in operands)) if count > most else []
+    return [*(result.part(at * lanes, lanes) for at in range(most)), *rest]
 
 
 def load_picked(source: Pointer, offsets: Sequence[int], lanes: int) -> Var:

@@ -1,4 +1,4 @@
-"""Non-maximum suppression."""
+"""Non-maximum suppression. Candidates are taken best first, and each is compared only with the boxes kept so far."""
 
 import math
 
@@ -9,96 +9,137 @@ from strop.backends.cpu.kernels.codes import load_real
 from strop.backends.cpu.kernels.epilogue import Epilogue, Place
 from strop.backends.cpu.kernels.kernel import Family, Kernel, Machine, declines_per_axis
 from strop.backends.cpu.kernels.sweep import row_kernel
-from strop.graph import Node
+from strop.graph import Dim, Node
 from strop.ops.detection import SuppressBoxes
 from strop.plan.fusion import Group
 
-_NONE = 2**31 - 1
+_BLOCK = 64
+_GONE = -(2**31)
+
+
+def _ordered(bits: Var) -> Var:
+    """Between a float32's bits and an int32 that sorts like it, either way."""
+    return bits ^ (bits >> 31 & 2**31 - 1)
+
+
+class _Queue:
+    """Scores by position, with the highest of each block beside them, so that finding the best reads few."""
+
+    def __init__(self, k: Kernel, capacity: Dim) -> None:
+        self.k, self.lanes = k, k.target.lanes()
+        self.keys = k.scratch(np.int32, capacity + _BLOCK)
+        self.tops = k.scratch(np.int32, capacity // _BLOCK + 1 + self.lanes)
+
+    def put(self, position: Index, score: Var, is_alive: Var | bool = True) -> None:
+        (self.keys + position).store(self.k.select(is_alive, _ordered((score + 0.0).view(np.int32)), _GONE))
+
+    def close(self, count: Var) -> Var:
+        """After the last `put`. Gives the number of blocks."""
+        k, blocks = self.k, (count + (_BLOCK - 1)) // _BLOCK
+        (self.keys + count).store(k.full(_GONE, np.int32, _BLOCK))
+        for block in k.range(blocks):
+            self.refresh(block)
+        (self.tops + blocks).store(k.full(_GONE, np.int32, self.lanes))
+        return blocks
+
+    def refresh(self, block: Index) -> None:
+        (self.tops + block).store(self.k.fold((self.keys + block * _BLOCK).load(_BLOCK), self.k.max))
+
+    def highest(self, blocks: Var) -> Var:
+        k, top = self.k, [self.k.full(_GONE, np.int32, self.lanes)]
+        for at in k.range(0, blocks, self.lanes, top):
+            top[0] = k.max(top[0], (self.tops + at).load(self.lanes))
+        return k.fold(top[0], k.max)
+
+    def find(self, key: Var, blocks: Var) -> Var:
+        """The first position that holds the highest key."""
+        block = self._first(self.tops, blocks, key)
+        return block * _BLOCK + self._first(self.keys + block * _BLOCK, _BLOCK, key)
+
+    def _first(self, keys: Pointer, count: Index, key: Var) -> Var:
+        k, first = self.k, [self.k.full(2**31 - 1, np.int32, self.lanes)]
+        for at in k.range(0, count, self.lanes, first):
+            positions = k.vector(range(self.lanes), np.int32) + k.index(at).to(np.int32)
+            first[0] = k.min(first[0], k.select((keys + at).load(self.lanes) == key, positions, 2**31 - 1))
+        return k.fold(first[0], k.min).to(np.int64)
 
 
 class _Suppressor:
-    """Works on the candidates of one class, in arrays by coordinate. A dropped one's score becomes NaN."""
-
     def __init__(self, node: Node, op: SuppressBoxes, machine: Machine) -> None:
         self.node, self.op, self.lanes = node, op, machine.target.lanes()
         batch, self.classes, self.boxes = node.inputs[1].shape
         self.k, self.rows = row_kernel(machine, "suppress boxes", batch * self.classes, 10 * self.boxes)
         k = self.k
-        self.scores, *self.corners = (k.scratch(np.float32, self.boxes + self.lanes) for _ in range(5))
-        self.numbers = k.scratch(np.int32, self.boxes)
+        self.queue = _Queue(k, self.boxes)
+        # Each candidate's box, and how many of the kept boxes its score has been lowered for.
+        self.numbers, self.compared = (k.scratch(np.int32, self.boxes) for _ in range(2))
+        self.kept_corners = [k.scratch(np.float32, self.boxes + self.lanes) for _ in range(4)]
         self.overlap, self.least, self.sigma = (load_real(k, k.input(x), x.encoding, 1) for x in node.inputs[2:])
+        self.epilogue = Epilogue.plain(k, node.outputs[1])
 
     def _passes(self, score: Var) -> Var:
         return score >= self.least if self.op.keeps_equal_score else score > self.least
 
     def generate(self) -> Kernel:
         k, limit = self.k, self.k.size(self.op.limit)
-        epilogue = Epilogue.plain(k, self.node.outputs[1])
         for row in self.rows:
-            remaining = [self._collect(row)]
-            for rank in k.range(limit, carry=remaining):
-                best = self._best(remaining[0])
-                kept = [k.full(-1, np.int32), k.full(0, np.float32)]
-                with k.when(best != _NONE, kept):
-                    kept[:] = (self.numbers + best).load(), (self.scores + best).load()
-                    self._drop_near(best, remaining[0])
-                (k.output(self.node.outputs[0]) + row * limit + rank).store(kept[0])
-                epilogue.store(kept[1:], [Place(row, rank, 1)])
-                remaining[0] = k.select(best != _NONE, remaining[0], 0)
+            blocks = self.queue.close(self._collect(row))
+            state = [k.full(0), self.queue.highest(blocks)]
+            for _ in k.repeat(lambda: (state[0] < limit) & (state[1] != _GONE), state):  # noqa: B023
+                is_kept = self._judge(row, self.queue.find(state[1], blocks), _ordered(state[1]), state[0])
+                state[:] = state[0] + is_kept.to(np.int64), self.queue.highest(blocks)
+            for rank in k.range(state[0], limit):
+                self._write(row, rank, k.full(-1, np.int32), k.full(0, np.float32))
         return k
 
+    def _write(self, row: Index, rank: Index, number: Var, score: Var) -> None:
+        (self.k.output(self.node.outputs[0]) + row * self.k.size(self.op.limit) + rank).store(number)
+        self.epilogue.store([score], [Place(row, rank, 1)])
+
     def _collect(self, row: Index) -> Var:
-        """Gather the boxes whose scores pass, and give their count."""
-        k, (boxes, scores), length = self.k, self.node.inputs[:2], self.k.size(self.boxes)
-        first, count = k.divmod(row, k.size(self.classes))[0] * length, [k.full(0)]
+        """Queue the boxes whose scores pass, and give their count."""
+        k, scores, length, count = self.k, self.node.inputs[1], self.k.size(self.boxes), [self.k.full(0)]
         for at in k.range(length, carry=count):
             score = load_real(k, k.input(scores) + row * length + at, scores.encoding, 1)
-            with k.when(self._passes(score), count):
-                box = load_real(k, k.input(boxes) + (first + at) * 4, boxes.encoding, 4)
-                ends = box.part(0, 2), box.part(2, 2)
-                ordered = k.concat([k.math.minimum(*ends), k.math.maximum(*ends)])
-                for lane, coordinate in enumerate(self.corners):
-                    (coordinate + count[0]).store(ordered.part(lane))
-                (self.scores + count[0]).store(score)
-                (self.numbers + count[0]).store(k.index(at).to(np.int32))
-                count[0] += 1
-        (self.scores + count[0]).store(k.full(math.nan, np.float32, self.lanes))
+            self.queue.put(count[0], score)
+            (self.numbers + count[0]).store(k.index(at).to(np.int32))
+            (self.compared + count[0]).store(k.full(0, np.int32))
+            count[0] += self._passes(score).to(np.int64)
         return count[0]
 
-    def _best(self, count: Var) -> Var:
-        """The position of the first of the highest scores, or `_NONE`."""
-        k, lanes = self.k, self.lanes
-        top, first = [k.full(-math.inf, np.float32, lanes)], [k.full(_NONE, np.int32, lanes)]
-        for at in k.range(0, count, lanes, top):
-            top[0] = k.max(top[0], (self.scores + at).load(lanes))
-        highest = k.fold(top[0], k.max)
-        for at in k.range(0, count, lanes, first):
-            positions = k.vector(range(lanes), np.int32) + k.index(at).to(np.int32)
-            first[0] = k.min(first[0], k.select((self.scores + at).load(lanes) == highest, positions, _NONE))
-        return k.fold(first[0], k.min)
+    def _judge(self, row: Index, position: Var, bits: Var, kept: Var) -> Var:
+        """Keep the best candidate, drop it, or queue it again with a lower score. Gives whether it was kept."""
+        k, boxes, score = self.k, self.node.inputs[0], bits.view(np.float32)
+        number, first = (self.numbers + position).load(), k.divmod(row, k.size(self.classes))[0] * k.size(self.boxes)
+        box = load_real(k, k.input(boxes) + (first + number.to(np.int64)) * 4, boxes.encoding, 4)
+        ends = box.part(0, 2), box.part(2, 2)
+        corners = [end.part(axis) for end in (k.math.minimum(*ends), k.math.maximum(*ends)) for axis in (0, 1)]
+        is_dropped, squares = self._compare(corners, (self.compared + position).load().to(np.int64), kept)
+        is_lowered = (self.sigma > 0) & (squares > 0)
+        lowered = score * k.math.exp(-0.5 / self.sigma * squares)
+        self.queue.put(position, lowered, ~is_dropped & is_lowered & self._passes(lowered))
+        self.queue.refresh(position // _BLOCK)
+        (self.compared + position).store(kept.to(np.int32))
+        with k.when(is_kept := ~is_dropped & ~is_lowered):
+            self._write(row, kept, number, score)
+            for coordinates, coordinate in zip(self.kept_corners, corners, strict=True):
+                (coordinates + kept).store(coordinate)
+        return is_kept
 
-    def _drop_near(self, best: Var, count: Var) -> None:
+    def _compare(self, own: list[Var], start: Var, stop: Var) -> tuple[Var, Var]:
+        """Whether one of these kept boxes drops a box, and the sum of its squared overlaps with them."""
         k, lanes = self.k, self.lanes
-        own = [(coordinate + best).load().splat(lanes) for coordinate in self.corners]
-        (self.scores + best).store(k.full(math.nan, np.float32))
-        for at in k.range(0, count, lanes):
-            other = [(coordinate + at).load(lanes) for coordinate in self.corners]
-            height, width = (
-                k.math.minimum(other[axis + 2], own[axis + 2]) - k.math.maximum(other[axis], own[axis])
-                for axis in (0, 1)
-            )
+        totals = [k.full(-math.inf, np.float32, lanes), k.full(0, np.float32, lanes)]
+        for at in k.range(start, stop, lanes, totals):
+            other = [(coordinates + at).load(lanes) for coordinates in self.kept_corners]
+            height, width = (k.min(other[n + 2], own[n + 2]) - k.max(other[n], own[n]) for n in (0, 1))
             shared = k.max(height, 0) * k.max(width, 0)
-            overlap = k.select(shared > 0, shared / (_area(other) + _area(own) - shared), 0)
-            self._rescore(self.scores + at, overlap)
-
-    def _rescore(self, scores: Pointer, overlap: Var) -> None:
-        k = self.k
-        drops = overlap >= self.overlap if self.op.drops_equal_overlap else overlap > self.overlap
-        result = [k.select(drops, math.nan, scores.load(self.lanes))]
-        with k.when(self.sigma > 0, result):
-            softened = result[0] * k.math.exp(-0.5 / self.sigma * overlap * overlap)
-            result[0] = k.select(self._passes(softened), softened, math.nan)
-        scores.store(result[0])
+            overlap = shared / (_area(other) + _area(own) - shared)
+            overlap = k.select(k.first_lanes(stop - at, lanes) & (overlap > 0), overlap, 0)
+            totals[:] = k.max(totals[0], overlap), k.fma(overlap, overlap, totals[1])
+        most = k.fold(totals[0], k.max)
+        is_dropped = most >= self.overlap if self.op.drops_equal_overlap else most > self.overlap
+        return is_dropped & (start < stop), k.fold(totals[1], Var.__add__)
 
 
 def _area(corners: list[Var]) -> Var:

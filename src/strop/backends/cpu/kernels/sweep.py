@@ -12,6 +12,8 @@ from strop.graph.dims import ceil_div, product, typical
 
 ITEM_ELEMENTS = 4096
 """About how many cheap elements make a work item: enough to hide the cost of finding it."""
+_Piece = tuple[Index, int, Index, list[tuple[int, int, Index]]]
+"""A batch's first row, its rows, its first column, and each vector's two offsets and count."""
 
 
 def strides_of(shape: Shape) -> tuple[Dim, ...]:
@@ -109,6 +111,8 @@ class Batch:
     column: Index
     offsets: list[tuple[int, int]]
     places: list[Place]
+    height: int
+    """How many rows the vectors touch."""
 
 
 @dataclass(frozen=True)
@@ -168,18 +172,18 @@ class Sweep:
             indices = unravel(k, item, self._item_shape)
             outer, inner = indices[: len(self.outer)], indices[len(self.outer) :]
             first = offset_of(k, outer, strides_of((*self.outer, self.rows))[:-1])
-            for row, column, vectors in self._short_rows(k, *inner) if self._is_short else self._long_row(k, *inner):
+            for row, height, column, vectors in (
+                self._short_rows(k, *inner) if self._is_short else self._long_row(k, *inner)
+            ):
                 places = [Place(first + row + down, column + across, count) for down, across, count in vectors]
-                yield Batch(outer, row, column, [vector[:2] for vector in vectors], places)
+                yield Batch(outer, row, column, [vector[:2] for vector in vectors], places, height)
 
-    def _long_row(
-        self, k: Kernel, row: Index, block: Index | None = None
-    ) -> Iterator[tuple[Index, Index, list[tuple[int, int, Index]]]]:
+    def _long_row(self, k: Kernel, row: Index, block: Index | None = None) -> Iterator[_Piece]:
         part = None if block is None else (block * self._item_columns, self._item_columns)
         for column, vectors in spans(k, k.size(self.columns), self.lanes, self.unroll, part=part):
-            yield row, column, [(0, offset, count) for offset, count in vectors]
+            yield row, 1, column, [(0, offset, count) for offset, count in vectors]
 
-    def _short_rows(self, k: Kernel, block: Index) -> Iterator[tuple[Index, Index, list[tuple[int, int, Index]]]]:
+    def _short_rows(self, k: Kernel, block: Index) -> Iterator[_Piece]:
         rows, step, start = k.size(self.rows), self.rows_at_once, block * self._item_rows
         stop = k.min(rows, start + self._item_rows)
         if step == 1:
@@ -188,13 +192,13 @@ class Sweep:
             return
         whole = rows - rows % step
         for row in k.range(start, k.min(stop, whole), step):
-            yield row, 0, self._vectors(step)
+            yield row, step, 0, self._vectors(step)
         if isinstance(rows, Var):
             for row in k.range(whole, stop):
-                yield row, 0, self._vectors(1)
+                yield row, 1, 0, self._vectors(1)
         elif rows % step:
             with k.when(stop == rows):
-                yield whole, 0, self._vectors(rows % step)
+                yield whole, rows % step, 0, self._vectors(rows % step)
 
     def _vectors(self, rows: int) -> list[tuple[int, int, Index]]:
         columns, lanes = int(self.columns), self.lanes
