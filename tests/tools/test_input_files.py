@@ -151,5 +151,5 @@ def test_samples_are_listed_in_order_without_clutter(tmp_path):
 
 def test_stand_in_values_settle_a_batch_but_ask_for_other_sizes():
     assert random_feeds([A, B])["a"].shape == (1, 3)
-    with pytest.raises(InputError, match="--shape ids=1,32"):
+    with pytest.raises(InputError, match="--shape ids=1,N"):
         random_feeds([TensorInfo("ids", ("n", "length"), np.dtype(np.int64), None)])

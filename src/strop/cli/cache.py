@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
+from strop.backends import cache
 from strop.cli.options import JsonOption
 from strop.cli.output import print_json, print_table, size_text
-from strop.backends import cache
 
 
 def command(

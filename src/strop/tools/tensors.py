@@ -67,15 +67,19 @@ def random_feeds(
     for spec in specs:
         if len(spec.shape) and not isinstance(spec.shape[0], int):
             bound.setdefault(str(spec.shape[0]), 1)
+    sizes = {spec.name: shapes.get(spec.name) or [bound.get(str(dim), dim) for dim in spec.shape] for spec in specs}
+    if unsettled := [spec for spec in specs if not all(isinstance(extent, int) for extent in sizes[spec.name])]:
+        examples = (
+            f"--shape {spec.name}={','.join(str(dim) if isinstance(dim, int) else 'N' for dim in sizes[spec.name])}"
+            for spec in unsettled
+        )
+        raise InputError(
+            f"sizes are free in {', '.join(map(describe, unsettled))}: give input files, or {' '.join(examples)}"
+        )
     rng = np.random.default_rng(seed)
     feeds = {}
     for spec in specs:
-        shape = shapes.get(spec.name) or [bound.get(str(extent), extent) for extent in spec.shape]
-        if not all(isinstance(extent, int) for extent in shape):
-            raise InputError(
-                f"input {describe(spec)} has free axes: give it a file, or a shape such as "
-                f"--shape {spec.name}={','.join(str(e) if isinstance(e, int) else '32' for e in shape)}"
-            )
+        shape = sizes[spec.name]
         values: np.ndarray
         if spec.dtype.kind not in "iub":
             values = rng.uniform(-1, 1, shape)
