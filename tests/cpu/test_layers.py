@@ -1,5 +1,7 @@
 """Convolutions, products and pools on every target. Quantized ones must give the reference's bits."""
 
+import re
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -8,8 +10,13 @@ from hypothesis import strategies as st
 import strop
 from strop.backends.cpu.kernels.bands.outliers import split_outliers
 from strop.backends.cpu.kernels.bands.winograd_matrices import transform
+from strop.backends.cpu.kernels.kernel import Machine
+from strop.backends.cpu.lower import lower
+from strop.backends.cpu.native.codegen import assembly
 from strop.backends.cpu.targets import TARGETS
+from strop.backends.cpu.targets.catalog import runs_here
 from strop.graph import Encoding, Quantization
+from strop.passes import optimize
 from tests.cpu.harness import check, compute, every_target
 from tests.cpu.layer_cases import FAMILIES, Case, draw
 
@@ -87,3 +94,23 @@ def test_integer_winograd_is_exact(outputs, taps):
     data, weights = rng.integers(-255, 256, outputs + taps - 1), rng.integers(-255, 256, taps)
     result = matrices.output @ ((matrices.weights @ weights) * (matrices.data @ data))
     assert (result == matrices.scale * np.correlate(data, weights)).all()
+
+
+def half_precision_targets():
+    yield pytest.param("float16", TARGETS["neon-dot"], marks=pytest.mark.qemu, id="neon-float16")
+    yield pytest.param("bfloat16", TARGETS["avx512"], id="avx512-bfloat16")
+
+
+@pytest.mark.parametrize(("precision", "plain"), list(half_precision_targets()))
+@pytest.mark.parametrize("channels", [3, 24, 37])
+def test_half_precision_instructions(precision, plain, channels):
+    case = Case(channels)
+    case.kind, case.is_quantized, case.is_dynamic = "float32", False, False
+    x = case.g.relu(case.conv(case.input((1, 9, 11, channels)), channels=channels))
+    graph = optimize(case.g.build(case.pointwise(case.conv(x, channels, channels))), precision=precision)
+    target = plain.for_precision(precision, {"fullfp16", "avx512bf16"})
+    code = assembly(lower(graph, Machine(target)).module, target)
+    assert re.search(r"fmla\s+v\d+\.[48]h|vdpbf16ps", code)
+    is_emulated = target.architecture == "x86_64" and not runs_here(target)
+    # Sums in float16 round at every step, and one rounding to bfloat16 may fall the other way.
+    check(graph, case.arrays, target.emulated() if is_emulated else target, tolerance=8e-3)

@@ -13,7 +13,7 @@ class CpuBackend:
     name = "cpu"
 
     def __init__(self, options: Options, *, for_host: bool = True) -> None:
-        self.machine = Machine(choose_target(options.target, for_host=for_host), options.threads)
+        self.machine = Machine(choose_target(options.target, options.precision, for_host=for_host), options.threads)
 
     def declines(self, node: Node) -> str | None:
         return lower.declines(node, self.machine.target)

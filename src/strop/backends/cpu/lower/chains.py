@@ -58,7 +58,7 @@ def chain_steps(
             lines[group][1].append(stage)
             continue
         computes = producer and not producer.head and not all(isinstance(n.op, Reinterpret) for n in producer.tail)
-        lines[group] = producer if computes and not reads_in_place(stage) else None, [stage]
+        lines[group] = producer if computes else None, [stage]
     steps: dict[Group, list[tuple[Kernel, tuple[str, ...]]]] = {}
     for prologue, stages in lines.values():
         for chain, schedule in _best_chains(stages, prologue, machine):

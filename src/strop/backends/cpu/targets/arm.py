@@ -63,6 +63,7 @@ NEON_DOT = replace(
     name="neon-dot",
     features=("neon", "dotprod"),
     integer_dots=(Dot.of(np.int8, np.int8, np.int32, 4), *NEON.integer_dots),
+    half_extensions=(("float16", "fullfp16"),),
     l1_bytes=64 << 10,
 )
 NEON_I8MM = replace(

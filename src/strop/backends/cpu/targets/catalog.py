@@ -28,10 +28,11 @@ def runs_here(target: Target) -> bool:
     return target.architecture in ("", host_architecture()) and host_features().issuperset(target.features)
 
 
-def choose_target(name: str | None, *, for_host: bool = True) -> Target:
+def choose_target(name: str | None, precision: str = "float32", *, for_host: bool = True) -> Target:
     """The named target, or the best that this machine can run."""
     usable = [target.name for target in _BEST_FIRST if runs_here(target) or not for_host]
     if name is not None and name not in usable:
         problem = "needs instructions that this processor lacks" if name in TARGETS else "is unknown"
         raise InputError(f"the target {name!r} {problem}; choose from {', '.join(usable)}")
-    return TARGETS[name or usable[0]]
+    # Every Arm processor with dot products has half precision too.
+    return TARGETS[name or usable[0]].for_precision(precision, host_features() if for_host else {"fullfp16"})

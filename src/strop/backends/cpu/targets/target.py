@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -45,8 +45,12 @@ class Instructions:
     """The meaning of the special instructions, in IR that compiles for any processor."""
 
     def dot(self, k: Emitter, dot: Dot, sums: Var, data: Var, weights: Var) -> Var:
-        if dot.sums.kind == "f":
+        if dot.sums.kind == "f" and dot.depth == 1:
             return k.fma(data, weights, sums)
+        if dot.sums.kind == "f":  # Pairs of bfloat16, which is the upper half of a float32.
+            a, b = data.view(np.uint32), weights.view(np.uint32)
+            sums = k.fma((a & 0xFFFF0000).view(dot.sums), (b & 0xFFFF0000).view(dot.sums), sums)
+            return k.fma((a << 16).view(dot.sums), (b << 16).view(dot.sums), sums)
         products = data.to(dot.sums) * weights.to(dot.sums)
         parts = [products.shuffle(range(start, products.lanes, dot.depth)) for start in range(dot.depth)]
         return sums + sum(parts[1:], parts[0])
@@ -114,6 +118,9 @@ class Target:
     instructions: Instructions
     product_dots: tuple[Dot, ...] = ()
     """Faster still, but only for whole register tiles, and not always: those with a `span` or on `row_pairs`."""
+    half_extensions: tuple[tuple[str, str], ...] = ()
+    """A precision that some of its processors multiply in, and the feature that those have."""
+    half_dots: tuple[Dot, ...] = ()
     multiplies_by_lane: bool = False
     """Whether one operand of a multiply-add can be a lane of a register, so that no broadcast is needed."""
     converts_float16: bool = True
@@ -127,6 +134,19 @@ class Target:
 
     def lanes(self, dtype: DTypeLike = np.float32) -> int:
         return self.vector_bytes // np.dtype(dtype).itemsize
+
+    def for_precision(self, precision: str, available: Collection[str]) -> Target:
+        """This target with the instructions for a half precision, if they are among the available features."""
+        feature = dict(self.half_extensions).get(precision)
+        if feature is None or feature not in available:
+            return self
+        if precision == "float16":
+            dot = Dot.of(np.float16, np.float16, np.float16, 1)
+        else:
+            from ml_dtypes import bfloat16
+
+            dot = Dot.of(bfloat16, bfloat16, np.float32, 2)
+        return replace(self, features=(*self.features, feature), half_dots=(dot,))
 
     def emulated(self) -> Target:
         """This target's tiles and lane orders in portable instructions, for tests on a machine that lacks it."""

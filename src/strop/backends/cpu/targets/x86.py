@@ -33,12 +33,21 @@ class X86Instructions(Instructions):
         return x.dtype.itemsize * x.lanes in (16, 32, self.widest)
 
     def dot(self, k: Emitter, dot: Dot, sums: Var, data: Var, weights: Var) -> Var:
+        if dot.sums.kind == "f" and dot.depth == 2 and self._fits(sums):
+            return self._dot_bfloat16(k, sums, data, weights)
         if dot.sums.kind == "f" or dot.span or not self._fits(sums):
             return super().dot(k, dot, sums, data, weights)
         if self.has_vnni:
             name = "vpdpbusd" if dot.depth == 4 else "vpdpwssd"
             return k.call(f"llvm.x86.avx512.{name}.{32 * sums.lanes}", sums, sums, data, weights)
         return sums + k.call(_intrinsic("pmadd.wd", sums), sums, data, weights)
+
+    def _dot_bfloat16(self, k: Emitter, sums: Var, data: Var, weights: Var) -> Var:
+        # The vector language holds bfloat16 as integers, but this intrinsic wants LLVM's own type.
+        kind, name = f"<{data.lanes} x bfloat>", f"llvm.x86.avx512bf16.dpbf16ps.{32 * sums.lanes}"
+        a, b = (k.pure(f"bitcast {x} to {kind}", x.dtype, x.lanes).ref for x in (data, weights))
+        k.declarations.add(f"declare {sums.type} @{name}({sums.type}, {kind}, {kind})")
+        return k.pure(f"call {sums.type} @{name}({sums}, {kind} {a}, {kind} {b})", sums.dtype, sums.lanes)
 
     def pin(self, k: Emitter, vectors: Sequence[Var]) -> list[Var]:
         return k.pin(vectors, "v") if self._fits(vectors[0]) else list(vectors)
@@ -129,6 +138,7 @@ AVX512 = replace(
     vector_bytes=64,
     registers=32,
     instructions=X86Instructions(64, has_vnni=False),
+    half_extensions=(("bfloat16", "avx512bf16"),),
     masks_bytes=True,
     l2_bytes=1 << 20,
 )

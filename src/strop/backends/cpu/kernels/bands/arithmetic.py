@@ -9,7 +9,7 @@ import numpy as np
 
 from strop.backends.cpu.emit import Var
 from strop.backends.cpu.kernels.codes import Storage, zero_point
-from strop.backends.cpu.targets import Dot
+from strop.backends.cpu.targets import Dot, Target
 from strop.backends.cpu.targets.target import FLOAT32_DOT, FLOAT64_DOT
 from strop.graph import Array, Encoding, Node
 from strop.ops.contraction import Contraction, MatMul
@@ -27,6 +27,7 @@ class Products:
     bias: Array
     multiplier: Array | None = None
     """One per output channel, where sums are integers that stand for real numbers."""
+    weights_are_half: bool = False
 
     @property
     def is_integer(self) -> bool:
@@ -74,8 +75,9 @@ def products_of(node: Node) -> Products:
     channels = int(node.output.shape[-1])
     if data.dtype.kind not in "iu":
         real = arranged(weights.encoding.decode(weights.constant))
+        bias = np.zeros(channels, real.dtype) if bias is None else biases[0].encoding.decode(bias)
         return Products(
-            data.encoding, real, np.zeros(channels, real.dtype) if bias is None else biases[0].encoding.decode(bias)
+            data.encoding, real, bias, weights_are_half=weights.encoding.is_half and weights.dtype == data.dtype
         )
     centred = weights.constant.astype(f"i{2 * weights.dtype.itemsize}")
     if weights.quantization:
@@ -98,15 +100,13 @@ class Arithmetic:
     weight_zero: int = 0
     is_tame: bool = False
     late_bias: Array | None = None
-    """A bias too large for 32-bit sums, which is added in float64 as they are scaled."""
+    """A bias that the sums' type cannot hold, which is added to them in a wider one."""
 
     def finish(self, sums: Var, fetch: Callable[[Array], Var]) -> Var:
         """Sums as the epilogue takes them. `fetch` gives their channels' elements of a per-channel array."""
-        if self.multiplier is None:
-            return sums
         if self.late_bias is not None:
-            sums = sums.to(np.float64) + fetch(self.late_bias)
-        return sums.to(np.float32) * fetch(self.multiplier)
+            sums = sums.to(self.late_bias.dtype) + fetch(self.late_bias)
+        return sums if self.multiplier is None else sums.to(np.float32) * fetch(self.multiplier)
 
 
 def per_array(make: Callable[..., _Made]) -> Callable[[Array], _Made]:
@@ -121,10 +121,19 @@ def per_array(make: Callable[..., _Made]) -> Callable[[Array], _Made]:
     return once
 
 
+def dots_for(products: Products, target: Target) -> tuple[Dot, ...]:
+    """The instructions to try for a layer, other than float32's and float64's."""
+    return target.integer_dots if products.is_integer else target.half_dots if products.weights_are_half else ()
+
+
 def choose_arithmetic(products: Products, dots: Sequence[Dot], *, sums_rows: bool = False) -> Arithmetic:
     """The first of `dots` that is exact. Only a kernel that `sums_rows` can take weights with a zero point."""
     weights, bias, multiplier = products.weights, products.bias, products.multiplier
     if not products.is_integer:
+        for dot in dots:
+            if dot.data == products.data.dtype:
+                start, late = (bias, None) if dot.sums == bias.dtype else (np.zeros(len(bias), dot.sums), bias)
+                return Arithmetic(dot, Storage(dot.data), weights.astype(dot.weights), start, late_bias=late)
         dot = FLOAT64_DOT if weights.dtype == np.float64 else FLOAT32_DOT
         return Arithmetic(dot, Storage(dot.data), weights, bias)
     largest = products.largest_sum + int(np.abs(bias).max())

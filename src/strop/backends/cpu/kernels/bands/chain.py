@@ -10,6 +10,9 @@ from strop.backends.cpu.kernels.kernel import Kernel, Machine
 from strop.graph import Dim, Value
 from strop.graph.dims import ceil_div, typical
 
+# Ctrl-C is noticed only between items, and a thread that falls behind is relieved only of whole ones.
+_LONGEST_ITEM_CYCLES = 10_000_000
+
 
 def _fill(k: Kernel, start: Pointer, count: Index, number: float) -> None:
     """May write up to one vector too many."""
@@ -127,15 +130,16 @@ def chain_kernel(stages: Sequence[Stage], schedule: Schedule, machine: Machine) 
     most = most_rows(stages, band_rows)
     for stage, usual, largest in zip(stages, usual_rows(stages, schedule.band_rows), most, strict=True):
         stage.prepare(usual, largest)
-    parts = schedule.row_parts * schedule.channel_parts
-    name = " > ".join(stage.name for stage in stages if stage.name)
-    k = Kernel(machine, name, items=images * parts)
+    k = Kernel(machine, " > ".join(stage.name for stage in stages if stage.name))
+    image_cycles: Dim = 0
     for stage in stages:
-        pixels = images * stage.geometry.y.outputs * stage.geometry.x.outputs
-        rows = typical(stage.geometry.y.outputs)
-        k.cycles = k.cycles + pixels * round(stage.cycles(rows) / stage.geometry.pixels + 0.5)
-        k.multiply_adds = k.multiply_adds + pixels * stage.multiply_adds_per_pixel
+        pixels, rows = stage.geometry.y.outputs * stage.geometry.x.outputs, typical(stage.geometry.y.outputs)
+        image_cycles = image_cycles + pixels * round(stage.cycles(rows) / stage.geometry.pixels + 0.5)
+        k.multiply_adds = k.multiply_adds + images * pixels * stage.multiply_adds_per_pixel
         k.is_integer = k.is_integer or stage.is_integer
+    channel_parts = schedule.channel_parts
+    row_parts = schedule.row_parts * ceil_div(image_cycles, schedule.row_parts * channel_parts * _LONGEST_ITEM_CYCLES)
+    k.cycles, k.items = images * image_cycles, images * row_parts * channel_parts
     windows = [_Window(k, stage, rows) for stage, rows in zip(stages[1:], most[1:], strict=True)]
     for window in windows:
         window.pad_columns()
@@ -143,15 +147,15 @@ def chain_kernel(stages: Sequence[Stage], schedule: Schedule, machine: Machine) 
     height = k.size(last.geometry.y.outputs)
     units = k.size(ceil_div(last.geometry.y.outputs, last.row_unit))
     # Parts merge along one direction: rows, unless only channels are divided.
-    merged = schedule.row_parts if schedule.row_parts > 1 else schedule.channel_parts
+    merged = channel_parts if row_parts == 1 else k.size(row_parts)
     begin, end = (0, 1) if k.items == 1 else (k.begin, k.end)
-    is_one_line = k.items == merged
-    for line in [0] if is_one_line else k.range(begin // merged, (end + merged - 1) // merged):
-        start, stop = (k.max(begin - line * merged, 0), k.min(end - line * merged, merged)) if merged > 1 else (0, 1)
-        image, rows, share = line, (0, height), Share(start, stop, merged)
-        if schedule.row_parts > 1:
-            image, part = k.divmod(line, schedule.channel_parts)
+    is_one_line = k.items == (channel_parts if row_parts == 1 else row_parts)
+    for line in [0] if is_one_line else k.range(k.divmod(begin, merged)[0], k.divmod(end - 1, merged)[0] + 1):
+        start, stop = k.max(begin - line * merged, 0), k.min(end - line * merged, merged)
+        image, rows, share = line, (0, height), Share(start, stop, channel_parts) if channel_parts > 1 else Share()
+        if row_parts != 1:
+            image, part = k.divmod(line, channel_parts)
             rows = start * units // merged * last.row_unit, k.min(stop * units // merged * last.row_unit, height)
-            share = Share(part, part + 1, schedule.channel_parts)
+            share = Share(part, part + 1, channel_parts)
         _emit_rows(k, stages, windows, image, rows, share, k.size(band_rows))
     return k

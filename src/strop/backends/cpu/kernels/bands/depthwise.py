@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from strop.backends.cpu.emit import Index, Pointer, Var
-from strop.backends.cpu.kernels.bands.arithmetic import Products, choose_arithmetic, per_array
+from strop.backends.cpu.kernels.bands.arithmetic import Products, choose_arithmetic, dots_for, per_array
 from strop.backends.cpu.kernels.bands.stage import Geometry, Plane, Share, Sink
 from strop.backends.cpu.kernels.bands.window import Block, Strip, WindowStage
 from strop.backends.cpu.kernels.kernel import Kernel
@@ -47,7 +47,9 @@ class Depthwise(WindowStage):
 
     def __init__(self, group: Group, geometry: Geometry, products: Products, target: Target) -> None:
         super().__init__(group, geometry)
-        self.arithmetic = choose_arithmetic(products, target.integer_dots)
+        # Interleaving pads with zero weights, which would turn a neighbouring float infinity into NaN.
+        dots = [dot for dot in dots_for(products, target) if products.is_integer or dot.depth == 1]
+        self.arithmetic = choose_arithmetic(products, dots)
         self.storage, self.fill, self.is_integer = self.arithmetic.storage, self.arithmetic.fill, products.is_integer
         dot = self.arithmetic.dot
         self.depth = dot.depth

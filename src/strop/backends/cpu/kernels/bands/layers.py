@@ -1,6 +1,6 @@
 """Which stage computes a layer, and when it needs a `Feed` before it."""
 
-from strop.backends.cpu.kernels.bands.arithmetic import products_of
+from strop.backends.cpu.kernels.bands.arithmetic import dots_for, products_of
 from strop.backends.cpu.kernels.bands.dense import Dense
 from strop.backends.cpu.kernels.bands.depthwise import Depthwise
 from strop.backends.cpu.kernels.bands.pooling import AveragePool, MaxPool
@@ -41,7 +41,7 @@ def stage_of(group: Group, target: Target) -> Stage:
         arithmetic, memory = stage.cycles(typical(geometry.y.outputs)), stage.weight_bytes / _MEMORY_RATE
         return max(arithmetic, memory) + 0.3 * min(arithmetic, memory)
 
-    options: list[Stage] = [Dense(group, geometry, products, target, target.integer_dots)]
+    options: list[Stage] = [Dense(group, geometry, products, target, dots_for(products, target))]
     if products.is_integer and products.data.dtype.itemsize == 1 and geometry.channels == products.weights.shape[-1]:
         dots = target.product_dots if geometry.output_channels > target.lanes() // 2 else ()
         options += [Dense(group, geometry, products, target, [dot]) for dot in dots]
