@@ -18,8 +18,9 @@ import time
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from io import BufferedReader
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
@@ -74,7 +75,7 @@ def key_of(*parts: object) -> str:
 
 
 @contextlib.contextmanager
-def _trusted(name: str) -> Iterator[BinaryIO]:
+def _trusted(name: str) -> Iterator[BufferedReader]:
     with open(os.open(folder() / name, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as file:
         status = os.fstat(file.fileno())
         if status.st_uid != os.geteuid() or status.st_mode & 0o022:
@@ -138,7 +139,7 @@ def fetch(key: str) -> Any:
     return pickle.loads(index[count * _ARRAY.size :], buffers=buffers)
 
 
-def file_digest(file: BinaryIO) -> str:
+def file_digest(file: BufferedReader) -> str:
     """The SHA-256 of a file. It is remembered until the file's size or times change."""
 
     def stamp_name() -> str:
@@ -152,7 +153,7 @@ def file_digest(file: BinaryIO) -> str:
         if len(twice := stamp.read()) == 64 and twice[:32] == bytes(byte ^ 0xFF for byte in twice[32:]):
             return twice[:32].hex()
     is_settled = time.time() - os.fstat(file.fileno()).st_ctime > _SETTLING_SECONDS
-    digest = hashlib.file_digest(file, "sha256").digest()  # type: ignore[arg-type]
+    digest = hashlib.file_digest(file, "sha256").digest()
     if is_settled and stamp_name() == name:
         _write(name, [digest, bytes(byte ^ 0xFF for byte in digest)])
     return digest.hex()

@@ -25,7 +25,7 @@ def _is_fast(backend: Backend) -> bool:
 
 
 def choose(node: Node, backends: Sequence[Backend]) -> Choice:
-    reasons = []
+    reasons: list[str] = []
     for backend in backends:
         if isinstance(node.op, Control) and not _is_fast(backend):
             break  # Driving it from Python leaves its subgraphs free to use every backend.

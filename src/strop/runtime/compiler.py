@@ -51,7 +51,8 @@ def prepare(graph: Graph, backends: Sequence[Backend], precision: str) -> Graph:
 def compile_graph(graph: Graph, settings: Settings) -> Compiled:
     options = settings.options
     backends = create_backends(settings.backends, options)
-    executable, steps = None, []
+    executable = None
+    steps: list[Step] = []
     if not graph.is_deferred:
         original, graph = graph, prepare(graph, backends, options.precision)
         check_all_taken(graph, backends)
@@ -121,7 +122,8 @@ def _pipeline(
 
     last_run = {value: index for index, nodes in enumerate(runs) for node in nodes for value in node.inputs}
     last_run.update(dict.fromkeys(graph.results, len(runs)))
-    stages, steps = [], []
+    stages = []
+    steps: list[Step] = []
     for index, nodes in enumerate(runs):
         defined = symbols_of(symbol for node in nodes for symbol in node.op.defines)
         checks = [check for check in graph.conditions if defined & symbols_of((check.left, check.right))]

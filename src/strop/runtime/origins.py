@@ -6,8 +6,9 @@ import hashlib
 import os
 import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from io import BufferedReader
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -71,10 +72,10 @@ class FileOrigin:
             self._descriptor = os.dup(file.fileno())
         weakref.finalize(self, os.close, self._descriptor)
 
-    def _hash(self, file: Any) -> str:
+    def _hash(self, file: BufferedReader) -> str:
         return cache.file_digest(file) if self.use_cache else hashlib.file_digest(file, "sha256").hexdigest()
 
-    def _companion_digests(self, paths: Any) -> dict[str, str | None]:
+    def _companion_digests(self, paths: Iterable[str]) -> dict[str, str | None]:
         digests: dict[str, str | None] = dict.fromkeys(paths)
         for path in filter(os.path.isfile, digests):
             with open(path, "rb") as file:

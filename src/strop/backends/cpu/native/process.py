@@ -30,6 +30,7 @@ _new_builtin = _python_function("PyCFunction_NewEx", ctypes.py_object, _POINTER,
 _capsule_pointer = _python_function("PyCapsule_GetPointer", ctypes.POINTER(_POINTER), ctypes.py_object, _POINTER)
 _new_lock = _python_function("PyThread_allocate_lock", _POINTER)
 _acquire_lock = _python_function("PyThread_acquire_lock", ctypes.c_int, _POINTER, ctypes.c_int)
+_release_lock = _python_function("PyThread_release_lock", None, _POINTER)
 _start_thread = _python_function("PyThread_start_new_thread", ctypes.c_long, _POINTER, _POINTER)
 _keep_forever = _python_function("Py_IncRef", None, ctypes.py_object)
 
@@ -50,7 +51,7 @@ class Process:
         numpy_functions = _capsule_pointer(np._core._multiarray_umath._ARRAY_API, None)  # type: ignore[attr-defined]
         self.new_array: int = numpy_functions[_NEW_FROM_DESCR]
         self._methods = [_Method(name.encode(), self.library[f"strop_{name}"], _METH_FASTCALL) for name in ENTRIES]
-        self._start_afresh(threading.main_thread().ident)
+        self._start_afresh(threading.main_thread().ident or 0)
         os.register_at_fork(after_in_child=lambda: self._start_afresh(threading.get_ident()))
         _keep_forever(self)  # Workers may still be spinning in this code while Python shuts down.
 
@@ -61,10 +62,10 @@ class Process:
             cls.current = cls.current or cls(image)
             return cls.current
 
-    def _start_afresh(self, main_thread: int | None) -> None:
+    def _start_afresh(self, main_thread: int) -> None:
         self.pool[: Pool.LANES + (self.pool[Pool.WORKERS] + 1) * LINE] = 0
-        self.pool[Pool.WAIT] = system.symbol_address("PyThread_acquire_lock")
-        self.pool[Pool.POST] = system.symbol_address("PyThread_release_lock")
+        self.pool[Pool.WAIT] = ctypes.cast(_acquire_lock, _POINTER).value or 0
+        self.pool[Pool.POST] = ctypes.cast(_release_lock, _POINTER).value or 0
         self.main_thread[0] = main_thread
         self._growing = threading.Lock()
         self._threads = 1
