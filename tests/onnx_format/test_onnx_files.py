@@ -71,7 +71,8 @@ def test_newer_versions_run():
 
 def test_unknown_operators_are_named_together():
     text = """(float[2] x, bool flag) => (y) { odd = Frobnicate(x)
-        y = If(flag) <then_branch = a () => (r) { r = local.Strange(odd) }, else_branch = b () => (r) { r = Abs(x) }> }"""
+        y = If(flag) <then_branch = a () => (r) { r = local.Strange(odd) },
+            else_branch = b () => (r) { r = Abs(x) }> }"""
     with pytest.raises(UnsupportedError, match=r"Frobnicate \(in 'odd'\); local\.Strange \(in 'r'\)"):
         strop.read(model(text))
 

@@ -1,5 +1,6 @@
 """Single operators against ONNX Runtime, read and then written again, and the values that other engines got wrong."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import assume, given
@@ -61,12 +62,13 @@ def test_dynamic_quantize_lstm():
 
 
 def test_four_bit_codes():
-    text = """(float[2,4] x) => (float[2,4] y) <int4[2,4] w = {1,-8,7,0,3,-2,5,-1}, int4 zero = {1}> {
+    text = """(float[2,4] x) => (float[2,4] y) {
         weights = DequantizeLinear <axis=1, block_size=2> (w, scales)
         codes = QuantizeLinear(x, scale, zero)
         rounded = DequantizeLinear(codes, scale, zero)
         y = Mul(rounded, weights) }"""
-    check(model(text, scales=f32([1, 2], [3, 4]), scale=f32(0.1)), {"x": normal(2, 4)})
+    codes = {"w": np.array([[1, -8, 7, 0], [3, -2, 5, -1]], ml_dtypes.int4), "zero": np.array(1, ml_dtypes.int4)}
+    check(model(text, scales=f32([1, 2], [3, 4]), scale=f32(0.1), **codes), {"x": normal(2, 4)})
 
 
 def test_random_numbers_follow_their_distributions():

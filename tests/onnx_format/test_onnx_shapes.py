@@ -92,7 +92,8 @@ def test_branches_with_different_sizes_and_nested_captures():
 
 def test_a_squeeze_that_depends_on_a_size():
     text = """(float[n,3] x) => (y) { shape = Shape(x) n = Gather(shape, zero) single = Equal(n, one)
-        y = If(single) <then_branch = a () => (r) { r = Squeeze(x, first) }, else_branch = b () => (r) { r = Abs(x) }> }"""
+        y = If(single) <then_branch = a () => (r) { r = Squeeze(x, first) },
+            else_branch = b () => (r) { r = Abs(x) }> }"""
     data = model(text, **CONSTANTS)
     assert "If" not in kinds(data)
     check(data, {"x": normal(1, 3)}, {"x": normal(4, 3)})
@@ -109,7 +110,8 @@ def test_a_branch_for_other_shapes_fails_only_if_taken():
 
 def test_a_loop_that_grows_stacks_and_stops_itself():
     text = """(float[n] x, int64 most) => (float[m] grown, float[t] totals) { go = Constant <value = bool {1}> ()
-        grown, totals = Loop(most, go, x) <body = step (int64 i, bool on, float[k] so_far) => (bool again, float[j] longer, float total) {
+        grown, totals = Loop(most, go, x) <body = step (int64 i, bool on, float[k] so_far)
+            => (bool again, float[j] longer, float total) {
             longer = Concat <axis=0> (so_far, x)
             total = ReduceL1 <keepdims=0> (longer)
             again = Less(total, limit) }> }"""
@@ -128,16 +130,20 @@ def test_a_loop_without_stacked_outputs():
 
 def test_a_scan_along_other_axes_and_backwards():
     text = """(float[2] start, float[2,t] x) => (float[2] last, float[2,t] all) {
-        last, all = Scan(start, x) <num_scan_inputs=1, scan_input_axes=[1], scan_output_axes=[-1], scan_input_directions=[1],
-            body = step (float[2] total, float[2] row) => (float[2] next, float[2] shown) { next = Add(total, row) shown = Neg(next) }> }"""
+        last, all = Scan(start, x) <num_scan_inputs=1, scan_input_axes=[1], scan_output_axes=[-1],
+            scan_input_directions=[1],
+            body = step (float[2] total, float[2] row) => (float[2] next, float[2] shown)
+            { next = Add(total, row) shown = Neg(next) }> }"""
     data = model(text)
     assert strop.read(data).outputs["all"].shape == strop.read(data).inputs["x"].shape
     check_both_ways(data, *({"start": normal(2), "x": normal(2, t)} for t in (1, 6)))
 
 
 def test_sequences_inside_a_model():
-    text = """(float[n,2] x) => (y) { rows = SplitToSequence <keepdims=0> (x) count = SequenceLength(rows) none = SequenceEmpty()
-        squares = Loop(count, , none) <body = step (int64 i, bool on, seq(float) done) => (bool again, seq(float) more) {
+    text = """(float[n,2] x) => (y) { rows = SplitToSequence <keepdims=0> (x) count = SequenceLength(rows)
+            none = SequenceEmpty()
+        squares = Loop(count, , none) <body = step (int64 i, bool on, seq(float) done)
+            => (bool again, seq(float) more) {
             again = Identity(on) row = SequenceAt(rows, i) square = Mul(row, row) more = SequenceInsert(done, square) }>
         fewer = SequenceErase(squares, zero) y = ConcatFromSequence <axis=1, new_axis=1> (fewer) }"""
     check(model(text, **CONSTANTS), {"x": normal(3, 2)}, {"x": normal(5, 2)})

@@ -11,6 +11,7 @@ from strop.formats.onnx.writer import write
 from strop.graph import Encoding, Quantization, UnsupportedError
 from strop.ops.custom import custom
 from strop.ops.functions import FUNCTIONS
+from strop.ops.indexing import Cumulative
 from strop.ops.resize import resize_image
 from tests.onnx_format.support import assert_alike, load, normal, oracle
 
@@ -31,7 +32,7 @@ def test_every_function(dtype):
     domains = {"f": ("real", "number", "any"), "i": ("number", "bits", "any"), "u": ("bits",)}[np.dtype(dtype).kind]
     parameters = {"clip": (-1, 2), "leaky_relu": (0.1,), "elu": (0.5,), "hard_sigmoid": (0.2, 0.4)}
     for name, function in FUNCTIONS.items():
-        if function.domain in domains and not (dtype == np.int8 and name.startswith(("shift", "pow"))):
+        if function.domain in domains and not (dtype == np.int8 and name == "pow"):
             operands = (g.elementwise("less", x, y), x, y) if name == "where" else (x, y)[: function.arity]
             outputs[name] = g.elementwise(name, *operands, parameters=parameters.get(name, ()))
     check(g, outputs, {"x": normal(5, 3, dtype=dtype), "y": np.array([3, 7 if dtype == np.uint32 else -2, 1], dtype)})
@@ -91,6 +92,6 @@ def test_every_layer_that_onnx_cannot_hold_is_named():
     with g.layer("first"):
         (x,) = custom(g, "Mystery", [x])
     with g.layer("second"):
-        x = g.elementwise("shift_right", x, 1)
-    with pytest.raises(UnsupportedError, match=r"Mystery \(in 'first'\).*BitShift.*'second'"):
+        x = g.apply(Cumulative("prod", 0), x)
+    with pytest.raises(UnsupportedError, match=r"Mystery \(in 'first'\).*product.*'second'"):
         write(g.build(x))

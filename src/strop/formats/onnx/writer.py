@@ -11,6 +11,7 @@ from strop.formats.onnx.writing import layers, loops, tensors  # noqa: F401  (im
 from strop.formats.onnx.writing.emitter import Names, Term
 from strop.formats.onnx.writing.scope import Scope, describe
 from strop.graph import Graph, UnsupportedError
+from strop.passes import optimize
 
 OPSET = 21
 _LARGEST_FILE = 2**31 - 2**24  # Protobuf's limit, less room for the nodes.
@@ -20,6 +21,7 @@ def write(graph: Graph) -> bytes:
     if graph.states:
         names = listed(state.current.name for state in graph.states)
         raise UnsupportedError(f"ONNX keeps no state between calls, and the graph has {names}")
+    graph = optimize(graph)
     file = Names([*graph.inputs, *graph.outputs])
     scope = Scope(file)
     results = scope.run(graph, [Term(file, name, value.dtype) for name, value in graph.inputs.items()])

@@ -64,8 +64,11 @@ def resize_(
     one_of("coordinate_transformation_mode", coordinates, *(name for name in COORDINATES if "step" not in name))
     if g.opset < 11:
         scales, coordinates = roi, "asymmetric"
-        shrinks = scales is not None and (contents(scales, "the scales") < 1).any()
-        nearest_mode = "ceil" if shrinks else "floor"
+        # Nearest neighbours round down along an axis that grows, and up along one that shrinks.
+        given = contents(scales, "the scales") if scales else np.ones(1)
+        if mode == "nearest" and given.min() < 1 < given.max():
+            return resize_(g, resize_(g, x, g.constant(np.minimum(given, 1))), g.constant(np.maximum(given, 1)))
+        nearest_mode = "ceil" if given.min() < 1 else "floor"
     listed = [positive_axis(axis, x.rank) for axis in axes or range(x.rank)]
     new, factors = _new_sizes(g, [x.shape[axis] for axis in listed], scales, sizes, keep_aspect_ratio_policy)
     size = dict(enumerate(x.shape)) | dict(zip(listed, new, strict=True))

@@ -99,9 +99,7 @@ class Emitter:
         self.file, file.current = file, self
         self.nodes: list[NodeProto] = []
         self.label = ""
-        self._axes: ChainMap[Dim, tuple[Callable[[], Term], int | None]] = ChainMap(
-            {}, *outer._axes.maps if outer else ()
-        )
+        self._axes: ChainMap[Dim, tuple[Term, int | None]] = ChainMap({}, *outer._axes.maps if outer else ())
         self._sizes: dict[Dim, Term] = {}
 
     def constant(self, data: Any, dtype: DTypeLike | None = None) -> Term:
@@ -126,14 +124,14 @@ class Emitter:
         terms = [x if isinstance(x, Term) else self.constant(x, dtype) for x in operands]
         return self.op(kind, *terms, dtype=np.bool_ if kind in _PREDICATES else dtype, **attributes)
 
-    def bind(self, shape: Shape, tensor: Callable[[], Term]) -> None:
-        """Note the sizes that can be read off a tensor, which is made only if one is needed."""
+    def bind(self, shape: Shape, tensor: Term) -> None:
+        """Note the sizes that can be read off a tensor."""
         for axis, size in enumerate(shape):
             if isinstance(size, Expr) and size.name:
                 self._axes[size] = tensor, axis
 
     def define(self, symbol: Expr, vector: Term) -> None:
-        self._axes[symbol] = (lambda: vector), None
+        self._axes[symbol] = vector, None
 
     def size(self, size: Dim) -> Term:
         """An int64 vector of one element."""
@@ -142,9 +140,7 @@ class Emitter:
         if size not in self._sizes:
             if size in self._axes:
                 tensor, axis = self._axes[size]
-                found = (
-                    tensor() if axis is None else self.op("Shape", tensor(), dtype=np.int64, start=axis, end=axis + 1)
-                )
+                found = tensor if axis is None else self.op("Shape", tensor, dtype=np.int64, start=axis, end=axis + 1)
             elif size.name:
                 raise UnsupportedError(f"no input has the size {size}")
             else:

@@ -31,7 +31,12 @@ def _flat(pads: Pads) -> list[Any]:
 
 
 def _placing(op: Windowed, pads: Pads | None) -> dict[str, Any]:
-    return {"strides": op.strides, "dilations": op.dilations, "pads": pads and _flat(pads)}
+    # ONNX Runtime's integer pooling refuses dilations, even of 1.
+    return {
+        "strides": op.strides,
+        "dilations": op.dilations if max(op.dilations) > 1 else None,
+        "pads": pads and _flat(pads),
+    }
 
 
 def _bias(w: Scope, node: Node, op: Contraction) -> Term | None:

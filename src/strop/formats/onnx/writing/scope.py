@@ -13,7 +13,7 @@ import numpy as np
 from onnx import GraphProto, ValueInfoProto, helper
 
 from strop.formats.onnx.writing.emitter import Emitter, Names, Term, type_code
-from strop.graph import Encoding, Graph, Node, Shape, UnsupportedError, Value
+from strop.graph import Encoding, Graph, Node, Quantization, Shape, UnsupportedError, Value
 
 Order: TypeAlias = tuple[int, ...]
 """The value's axis at each axis of a form."""
@@ -50,13 +50,14 @@ def _symbol_name(size: Any) -> str | None:
 
 
 class Scope(Emitter):
-    """Writes one graph. `refused` collects, for all of a file's graphs, the layers that cannot be written, by reason."""
+    """Writes one graph. `refused` collects the whole file's layers that cannot be written, by reason."""
 
     def __init__(self, file: Names, outer: Scope | None = None) -> None:
         super().__init__(file, outer)
         self.outer = outer
         self.refused: dict[str, list[str]] = outer.refused if outer else {}
         self._forms: dict[Value, dict[tuple[Order, bool], Term]] = {}
+        self._codes: dict[tuple[str, Encoding], Term] = {}
 
     def order_of(self, *values: Value) -> Order:
         """The order in which the first computed value of the highest rank was made."""
@@ -67,9 +68,12 @@ class Scope(Emitter):
     def put(self, value: Value, term: Term, order: Order | None = None, *, real: bool = True) -> None:
         """Record a result, given as real numbers or as stored. Half-precision results are rounded only if needed so."""
         order = plain(value.rank) if order is None else order
-        if real and value.quantization:
-            term, real = self._quantized(term, value.encoding, order), False
-        self._forms[value] = {(order, real and value.encoding.is_half): term}
+        if real and is_paired(value):
+            self._forms[value] = {(order, True): self._rounded(term, value.encoding, order)}
+        elif real and value.quantization:
+            self._forms[value] = {(order, False): self._quantized(term, value.encoding, order)}
+        else:
+            self._forms[value] = {(order, real and value.encoding.is_half): term}
 
     def relabel(self, value: Value, source: Value, permutation: Order) -> None:
         """Record that `value` is `source` transposed."""
@@ -94,19 +98,25 @@ class Scope(Emitter):
                 return self.constant(encoding.decode(value.constant)[(None,) * added].transpose(order))
             stored = self.file.constant(array, value.name)
             return self._decoded(stored, encoding, order, added) if real else stored
-        if (order, not real) in forms:
-            other = forms[order, not real]
-            return self._decoded(other, encoding, order, added) if real else self.cast(other, value.dtype)
+        if (order, False) in forms:
+            decoded = self._decoded(forms[order, False], encoding, order, added)
+            return decoded if _written(encoding) == encoding else self._rounded(decoded, encoding, order)
+        made, made_real = next(iter(forms))
+        if not real and (made_real or is_paired(value)):
+            decoded = self.get(value, order)
+            return self._quantized(decoded, encoding, order) if value.quantization else self.cast(decoded, value.dtype)
         if added:
-            return self.op("Transpose", self.op("Unsqueeze", self.get(value, real=real), plain(added)), perm=order)
-        made = next(iter(forms))[0]
-        # A quantized value moves as real numbers between a DequantizeLinear and a QuantizeLinear, as QDQ has it.
-        moves_real = real or is_paired(value)
-        moved = self.op("Transpose", self.get(value, made, real=moves_real), perm=[made.index(axis) for axis in order])
-        if not is_paired(value):
-            return moved
-        forms[order, False] = self._quantized(moved, encoding, order)
-        return self.get(value, order, real=real)
+            moved = self.op("Transpose", self.op("Unsqueeze", self.get(value, real=real), plain(added)), perm=order)
+        else:
+            moved = self.op("Transpose", self.get(value, made, real=real), perm=[made.index(axis) for axis in order])
+        # In QDQ form even a move stands between a DequantizeLinear and a QuantizeLinear.
+        return self._rounded(moved, encoding, order) if is_paired(value) and not added else moved
+
+    def _rounded(self, real: Term, encoding: Encoding, order: Order) -> Term:
+        codes = self._quantized(real, _written(encoding), order)
+        rounded = self._decoded(codes, _written(encoding), order, 0)
+        self._codes[rounded.name, _written(encoding)] = codes
+        return rounded
 
     def _operands(self, encoding: Encoding, order: Order, added: int = 0) -> tuple[Term, Term, int | None]:
         quantization = encoding.quantization
@@ -125,6 +135,8 @@ class Scope(Emitter):
         return self.op("DequantizeLinear", stored, scale, zero_point, dtype=np.float32, axis=axis)
 
     def _quantized(self, real: Term, encoding: Encoding, order: Order) -> Term:
+        if (real.name, encoding) in self._codes:
+            return self._codes[real.name, encoding]
         scale, zero_point, axis = self._operands(encoding, order)
         if encoding.dtype.itemsize <= 2:
             return self.op("QuantizeLinear", real, scale, zero_point, dtype=encoding.dtype, axis=axis)
@@ -136,7 +148,7 @@ class Scope(Emitter):
         """Write a graph's nodes here, and give its outputs as stored."""
         for value, term in zip(graph.inputs.values(), inputs, strict=True):
             self.put(value, term, real=False)
-            self.bind(value.shape, lambda term=term: term)  # type: ignore[misc]
+            self.bind(value.shape, term)
         for node in graph.nodes:
             self.label = node.layers[0] if node.layers else ""
             try:
@@ -148,7 +160,7 @@ class Scope(Emitter):
                     self.put(output, Term(self.file, "", output.dtype), real=False)
             for output in node.outputs if node.op.defines else ():
                 fresh = tuple(size if size in node.op.defines else 0 for size in output.shape)
-                self.bind(fresh, lambda term=self.get(output, real=False): term)  # type: ignore[misc]
+                self.bind(fresh, self.get(output, real=False))
         return [self.get(value, real=False) for value in graph.outputs.values()]
 
     def _write(self, node: Node) -> None:
@@ -179,3 +191,11 @@ class Scope(Emitter):
 def is_paired(value: Value) -> bool:
     """Whether a value's codes survive being dequantized and quantized again."""
     return value.quantization is not None and value.dtype.itemsize <= 2
+
+
+def _written(encoding: Encoding) -> Encoding:
+    """Inner int8 tensors are written as uint8, for which ONNX Runtime has integer kernels on every CPU."""
+    old = encoding.quantization
+    if old is None or encoding.dtype != np.int8:
+        return encoding
+    return Encoding(np.uint8, Quantization(old.scale, old.zero_point + 128, old.axis))

@@ -39,12 +39,18 @@ def _clip(w: Scope, x: Term, low: float, high: float) -> Term:
     return w.math("Clip", x, max(low, least), min(high, most))
 
 
+def _shift(w: Scope, direction: str, x: Term, count: Term) -> Term:
+    """BitShift takes only unsigned integers, so a negative number moves right as its complement."""
+    if x.dtype.kind == "i" and direction == "RIGHT":
+        signs = -w.cast(x < 0, x.dtype)
+        return w.cast(_shift(w, direction, w.cast(x ^ signs, np.uint64), count), x.dtype) ^ signs
+    return w.cast(w.math("BitShift", w.cast(x, np.uint64), w.cast(count, np.uint64), direction=direction), x.dtype)
+
+
 def _function(w: Scope, op: Elementwise, operands: list[Term]) -> Term:
-    if op.function.startswith("shift"):
-        if operands[0].dtype.kind != "u":
-            raise UnsupportedError("BitShift takes only unsigned integers")
-        return w.math("BitShift", *operands, direction=op.function.removeprefix("shift_").upper())
     operands = [_computable(w, x) for x in operands]
+    if op.function.startswith("shift"):
+        return _shift(w, op.function.removeprefix("shift_").upper(), *operands)
     if op.function == "where" and operands[1].dtype == np.bool_:
         return (operands[0] & operands[1]) | (~operands[0] & operands[2])
     if op.function in _NAMED:
@@ -59,7 +65,13 @@ def _function(w: Scope, op: Elementwise, operands: list[Term]) -> Term:
 
 def _changes_nothing(op: Elementwise, x: Value, y: Value) -> bool:
     """Whether this is a fused activation that the range of the quantized type already applies."""
-    if op.function != "clip" or x.encoding != y.encoding or not x.quantization or x.type.is_per_axis:
+    if (
+        x.constant is not None
+        or op.function != "clip"
+        or x.encoding != y.encoding
+        or not x.quantization
+        or x.type.is_per_axis
+    ):
         return False
     return tuple(x.encoding.encode(np.array(op.parameters)).tolist()) == x.encoding.code_range
 
@@ -68,7 +80,7 @@ def _changes_nothing(op: Elementwise, x: Value, y: Value) -> bool:
 def elementwise(w: Scope, node: Node, op: Elementwise, *inputs: Value) -> None:
     order, y = w.order_of(*inputs), node.output
     if _changes_nothing(op, inputs[0], y):
-        w.put(y, w.get(inputs[0], order, real=False), order, real=False)
+        w.relabel(y, inputs[0], plain(y.rank))
     else:
         w.put(y, w.cast(_function(w, op, [w.get(x, order) for x in inputs]), y.encoding.decoded), order)
 
