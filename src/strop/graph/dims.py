@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import TypeAlias
+from typing import TypeAlias, overload
 
 from strop.graph.errors import Undecided
 
@@ -291,6 +291,10 @@ def maximum(a: Dim, b: Dim) -> Dim:
     return b if high <= 0 else a if low >= 0 else _call("max", *sorted((a, b), key=repr))
 
 
+@overload
+def ceil_div(a: int, b: int) -> int: ...
+@overload
+def ceil_div(a: Dim, b: Dim) -> Dim: ...
 def ceil_div(a: Dim, b: Dim) -> Dim:
     return (a + b - 1) // b
 

@@ -152,7 +152,7 @@ class _Lowering:
         scratch: dict[Dim, None] = {0: None}
         for at, step in enumerate(self.steps):
             if isinstance(step, _Jump):
-                steps.append(Jump(step.step, step.unless and placement.address(step.unless, at)))
+                steps.append(Jump(step.step, placement.address(step.unless, at) if step.unless else None))
                 continue
             k, layers = step
             declarations |= k.declarations

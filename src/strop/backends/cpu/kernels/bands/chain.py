@@ -133,14 +133,14 @@ def chain_kernel(stages: Sequence[Stage], schedule: Schedule, machine: Machine) 
     k = Kernel(machine, " > ".join(stage.name for stage in stages if stage.name))
     image_cycles: Dim = 0
     for stage in stages:
-        pixels, rows = stage.geometry.y.outputs * stage.geometry.x.outputs, typical(stage.geometry.y.outputs)
-        image_cycles = image_cycles + pixels * round(stage.cycles(rows) / stage.geometry.pixels + 0.5)
+        pixels, usual = stage.geometry.y.outputs * stage.geometry.x.outputs, typical(stage.geometry.y.outputs)
+        image_cycles = image_cycles + pixels * round(stage.cycles(usual) / stage.geometry.pixels + 0.5)
         k.multiply_adds = k.multiply_adds + images * pixels * stage.multiply_adds_per_pixel
         k.is_integer = k.is_integer or stage.is_integer
     channel_parts = schedule.channel_parts
     row_parts = schedule.row_parts * ceil_div(image_cycles, schedule.row_parts * channel_parts * _LONGEST_ITEM_CYCLES)
     k.cycles, k.items = images * image_cycles, images * row_parts * channel_parts
-    windows = [_Window(k, stage, rows) for stage, rows in zip(stages[1:], most[1:], strict=True)]
+    windows = [_Window(k, stage, largest) for stage, largest in zip(stages[1:], most[1:], strict=True)]
     for window in windows:
         window.pad_columns()
 
@@ -152,7 +152,8 @@ def chain_kernel(stages: Sequence[Stage], schedule: Schedule, machine: Machine) 
     is_one_line = k.items == (channel_parts if row_parts == 1 else row_parts)
     for line in [0] if is_one_line else k.range(k.divmod(begin, merged)[0], k.divmod(end - 1, merged)[0] + 1):
         start, stop = k.max(begin - line * merged, 0), k.min(end - line * merged, merged)
-        image, rows, share = line, (0, height), Share(start, stop, channel_parts) if channel_parts > 1 else Share()
+        rows: tuple[Index, Index] = 0, height
+        image, share = line, Share(start, stop, channel_parts) if channel_parts > 1 else Share()
         if row_parts != 1:
             image, part = k.divmod(line, channel_parts)
             rows = start * units // merged * last.row_unit, k.min(stop * units // merged * last.row_unit, height)

@@ -42,10 +42,12 @@ class Dense(Stage):
         self.columns = geometry.output_channels // self.groups
         self.arithmetic = choose_arithmetic(products, dots, sums_rows=self.groups == 1)
         self.storage, self.fill, self.is_integer = self.arithmetic.storage, self.arithmetic.fill, products.is_integer
-        # Neighbouring taps of a row are one run of memory, unless dilation or groups part them.
+        # Neighbouring taps of a row, or of a sequence, are one run of memory, unless dilation or groups part them.
         y, x = geometry.y, geometry.x
-        self.runs_per_row = 1 if self.groups == 1 and x.dilation == 1 else x.taps
-        self.runs, self.run_length = y.taps * self.runs_per_row, x.taps // self.runs_per_row * self.group_channels
+        self.tap_rows = 1 if x.is_single and self.groups == y.dilation == 1 else y.taps
+        self.runs_per_row = 1 if self.groups == x.dilation == 1 else x.taps
+        self.runs = self.tap_rows * self.runs_per_row
+        self.run_length = geometry.taps * self.group_channels // self.runs
         self.multiply_adds_per_pixel = products.weights.size
         dot = self.arithmetic.dot
         # A product with one row waits on memory, so its weights stay as small as they can.
@@ -69,7 +71,8 @@ class Dense(Stage):
 
     def estimate(self, rows: int) -> float:
         tile = self._tile_for(rows)
-        pixels, steps = rows * typical(self.geometry.x.outputs), self.runs * ceil_div(self.run_length, tile.depth)
+        pixels = rows * typical(self.geometry.x.outputs)
+        steps: float = self.runs * ceil_div(self.run_length, tile.depth)
         steps += (
             self._outlier_steps(tile) * (self.target.product_dots[0].cycles + 0.15) / tile.dot.cycles
             if tile.dot.span
@@ -180,7 +183,7 @@ class _Band:
         y, x = stage.geometry.y, stage.geometry.x
         run_elements = ceil_div(stage.run_length, tile.depth) * tile.step_elements
         may_overread = source.is_scratch and tile.dot.sums.kind == "i"
-        for tap_row in k.range(y.taps, carry=sums):
+        for tap_row in k.range(stage.tap_rows, carry=sums):
             for run in k.range(stage.runs_per_row, carry=sums):
                 shift = tap_row * y.dilation * source.pitch + run * x.dilation * source.channels
                 done = (tap_row * stage.runs_per_row + run) * run_elements
@@ -202,7 +205,7 @@ class _Band:
             own, bounds = sums[at * count : (at + 1) * count], self.table(outliers.starts) + panel.number
             for step in k.range(bounds.load(), (bounds + 1).load(), carry=own):
                 shift = (places + step * 2).load().to(np.int64)
-                if geometry.y.taps > 1:
+                if self.stage.tap_rows > 1:
                     shift += (places + step * 2 + 1).load().to(np.int64) * self.source.pitch
                 start = self.table(outliers.weights) + step * tile.step_elements
                 vectors = [start + offset * tile.depth for offset in range(0, panel.count, tile.lanes)]

@@ -105,14 +105,14 @@ class Depthwise(WindowStage):
                     seen = [(min(row, rows - 1), strip.position(index) + at * self.along.dilation) for row, at in taps]
                     uses.setdefault(tuple(seen), []).append((index, number))
             vectors = [(line_weights + at * block.elements).load(block.elements) for at in range(len(line) * depth)]
-            for seen in sorted(uses):
-                loads = [strip.load(k, window + row * self.across.dilation * pitch, at) for row, at in seen]
+            for taken in sorted(uses):
+                loads = [strip.load(k, window + row * self.across.dilation * pitch, at) for row, at in taken]
                 for part, data in enumerate(_interleave(loads)):
-                    for index, number in uses[seen]:
+                    for index, number in uses[taken]:
                         slot, vector = index * depth + part, vectors[number * depth + part]
                         sums[slot] = k.target.instructions.dot(k, arithmetic.dot, sums[slot], data, vector)
                 if depth > 2:
-                    slots = [index * depth + part for index, _ in uses[seen] for part in range(depth)]
+                    slots = [index * depth + part for index, _ in uses[taken] for part in range(depth)]
                     for slot, pinned in zip(
                         slots, k.target.instructions.pin(k, [sums[at] for at in slots]), strict=True
                     ):

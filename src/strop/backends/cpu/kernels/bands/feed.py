@@ -35,9 +35,11 @@ class Feed(Stage):
             places = [sink.place(y, x, start, min(lanes, count - at), offset=at) for at in range(0, count, lanes)]
             sink.store([], places, lanes=lanes if count > 1 else 1)
 
-        for y in k.range(top, bottom):
+        # Short rows that follow each other without a gap are taken as one.
+        is_joined = sink.is_flat and sink.plane.is_dense and typical(self.geometry.x.size) * channels < 16 * lanes
+        for y in [top] if is_joined else k.range(top, bottom):
             for x in [0] if sink.is_flat else k.range(width):
-                length = width * channels if sink.is_flat else channels
+                length = (bottom - top if is_joined else 1) * width * channels if sink.is_flat else channels
                 if not isinstance(length, Var):
                     for start, count in k.tiles(length, 4 * lanes):
                         run(y, x, start, count)

@@ -12,13 +12,13 @@ from strop.backends.cpu.kernels.bands.window import Strip, WindowStage
 from strop.backends.cpu.kernels.codes import Storage, zero_point
 from strop.backends.cpu.kernels.kernel import Kernel
 from strop.backends.cpu.targets import Target
-from strop.graph import Dim
-from strop.ops.reduction import Pool, extreme
+from strop.ops.reduction import extreme
 from strop.plan.fusion import Group
 
 
-def _counted_taps(k: Kernel, axis: Axis, counted: tuple[Dim, Dim], output: Index) -> Index:
+def _counted_taps(k: Kernel, axis: Axis, output: Index) -> Index:
     """How many of an output's taps along an axis lie in the input or its counted padding."""
+    counted = axis.counted
     if counted == (axis.before, axis.after):
         return axis.taps
     start = output * axis.stride - k.size(axis.before - counted[0])
@@ -31,9 +31,8 @@ class AveragePool(Depthwise):
     name = "average pool"
 
     def __init__(self, group: Group, geometry: Geometry, target: Target) -> None:
-        assert group.head is not None and isinstance(group.head.op, Pool)
+        assert group.head is not None
         source, result = group.head.inputs[0].encoding, group.head.output.encoding
-        self.counted = [*(group.head.op.counted or ()), (0, 0), (0, 0)][:2]
         self.ratio = 1.0
         ones = np.ones((geometry.channels, geometry.y.taps, geometry.x.taps, 1), source.decoded)
         products = Products(source, ones, np.zeros(geometry.channels, ones.dtype))
@@ -45,16 +44,14 @@ class AveragePool(Depthwise):
             )
         super().__init__(group, geometry, products, target)
         self.multiply_adds_per_pixel = 0
-        self.shares_vectors = all(
-            pair == (a.before, a.after) for pair, a in zip(self.counted, (geometry.y, geometry.x), strict=True)
-        )
+        self.shares_vectors = all(axis.counted == (axis.before, axis.after) for axis in (geometry.y, geometry.x))
 
     def finish(self, k: Kernel, strip: Strip, sums: list[Var]) -> list[Var]:
         results = []
         for at, total in enumerate(sums):
             y, x = (strip.y + at // self.depth, strip.x) if self.is_vertical else (strip.y, strip.x + at // self.depth)
-            rows = _counted_taps(k, self.geometry.y, self.counted[0], y)
-            count = k.max(rows * _counted_taps(k, self.geometry.x, self.counted[1], x), 1)
+            rows = _counted_taps(k, self.geometry.y, y)
+            count = k.max(rows * _counted_taps(k, self.geometry.x, x), 1)
             multiplier = self.ratio / (count.to(np.float64) if isinstance(count, Var) else count)
             real = total.to(np.float32) if self.is_integer else total
             results.append(real * (multiplier.to(real.dtype) if isinstance(multiplier, Var) else multiplier))

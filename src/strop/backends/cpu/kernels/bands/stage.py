@@ -28,6 +28,8 @@ class Axis:
     dilation: int = 1
     before: Dim = 0
     after: Dim = 0
+    counted: tuple[Dim, Dim] = (0, 0)
+    """The padding that an average counts."""
 
     @property
     def reach(self) -> int:
@@ -36,6 +38,10 @@ class Axis:
     @property
     def is_padded(self) -> bool:
         return (self.before, self.after) != (0, 0)
+
+    @property
+    def is_single(self) -> bool:
+        return self.size == 1 and not self.is_padded
 
 
 @dataclass(frozen=True)
@@ -65,12 +71,15 @@ def geometry_of(node: Node) -> Geometry:
         rows = product(source[:-1])
         return Geometry(1, Axis(rows, rows), Axis(1, 1), int(node.inputs[1].shape[-2]), int(result[-1]), is_matrix=True)
     window = op.window if isinstance(op, Pool) else node.inputs[1].shape[1:-1]
+    counted = (op.counted if isinstance(op, Pool) else None) or [(0, 0)] * len(window)
     axes = [
-        Axis(source[at + 1], result[at + 1], int(taps), op.strides[at], op.dilations[at], *op.pads[at])
+        Axis(source[at + 1], result[at + 1], int(taps), op.strides[at], op.dilations[at], *op.pads[at], counted[at])
         for at, taps in enumerate(window)
     ]
-    y, x = axes if len(axes) == 2 else (axes[0], Axis(1, 1))
-    return Geometry(source[0], y, x, int(source[-1]), int(result[-1]))
+    axes, channels = [axis for axis in axes if not axis.is_single], (int(source[-1]), int(result[-1]))
+    if not axes:
+        return Geometry(1, Axis(source[0], source[0]), Axis(1, 1), *channels, is_matrix=True)
+    return Geometry(source[0], axes[0], axes[1] if axes[1:] else Axis(1, 1), *channels)
 
 
 @dataclass(frozen=True)

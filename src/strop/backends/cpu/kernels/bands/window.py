@@ -79,7 +79,7 @@ class WindowStage(Stage):
         self.overreads = self.geometry.channels % self.full_width != 0
         # A sequence has one pixel per row, so its strips run down the rows.
         geometry = self.geometry
-        self.is_vertical = geometry.x.size == 1 and not geometry.x.is_padded
+        self.is_vertical = geometry.x.is_single
         self.along, self.across = (geometry.y, geometry.x) if self.is_vertical else (geometry.x, geometry.y)
 
     def sum_lanes(self) -> int:
