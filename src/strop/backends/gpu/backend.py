@@ -1,8 +1,9 @@
 """`GpuBackend`: claim what has an OpenCL kernel, and compile it for each set of shapes that a call brings."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import lru_cache, partial
 
 from strop.backends import cache
 from strop.backends.gpu import families
@@ -33,43 +34,42 @@ def record_for(device: Device) -> DeviceRecord:
     return cache.fetch(record_key(device)) or default_record(device)
 
 
+def _load(plan: Plan, device: Device, machine: Machine, *sizes: int) -> LoadedProgram:
+    graph, groups = plan.specialize(dict(zip(plan.symbols, sizes, strict=True)))
+    for value in (*graph.sources, *(group.output for group in groups)):
+        if reason := families.too_large(value, device):
+            raise UnsupportedError(f"{reason}; use a smaller input or the cpu backend")
+    return LoadedProgram(device, lower(graph, groups, machine))
+
+
 class GpuExecutable:
     """Calls from several threads take turns."""
 
     def __init__(self, graph: Graph, device: Device, record: DeviceRecord) -> None:
-        self.device, self.plan = device, Plan(graph)
-        self.machine = Machine(replace(record, group=min(record.group, device.largest_group)), device.divides_exactly)
-        self.steps: Sequence[Step] = self.plan.steps
-        self._programs: dict[tuple[int, ...], LoadedProgram] = {}
+        plan = Plan(graph)
+        self.steps: Sequence[Step] = plan.steps
+        self._device, self._symbols = device, plan.symbols
+        self._inputs, self._outputs = len(graph.inputs), len(graph.outputs)
         self._lock = threading.Lock()
-        if not self.plan.symbols:
+        machine = Machine(replace(record, group=min(record.group, device.largest_group)), device.divides_exactly)
+        self._program: Callable[..., LoadedProgram]
+        if plan.symbols:
+            self._program = lru_cache(MOST_SHAPES)(partial(_load, plan, device, machine))
+        else:  # Nothing keeps the plan, and so the host's copy of the weights.
             with driver_errors(device):
-                self._program({})
-
-    def _program(self, bindings: Bindings) -> LoadedProgram:
-        key = tuple(bindings[name] for name in self.plan.symbols)
-        program = self._programs.pop(key, None)
-        if program is None:
-            if len(self._programs) >= MOST_SHAPES:
-                del self._programs[next(iter(self._programs))]
-            graph, groups = self.plan.specialize(bindings)
-            for value in (*graph.sources, *(group.output for group in groups)):
-                if reason := families.too_large(value, self.device):
-                    raise UnsupportedError(f"{reason}; use a smaller input or the cpu backend")
-            program = LoadedProgram(self.device, lower(graph, groups, self.machine))
-        return self._programs.setdefault(key, program)
+                only = _load(plan, device, machine)
+            self._program = lambda: only
 
     def run(self, sources: Sequence[Array], bindings: Bindings) -> list[Array]:
         return self.time(sources, bindings, None)
 
     def time(self, sources: Sequence[Array], bindings: Bindings, seconds: Array | None) -> list[Array]:
         # The check for a fork comes first, since the child may have inherited the lock held.
-        with driver_errors(self.device), self._lock:
-            results = self._program(bindings).run(sources, seconds)
-        outputs = len(self.plan.graph.outputs)
-        for state, following in zip(sources[len(self.plan.graph.inputs) :], results[outputs:], strict=True):
+        with driver_errors(self._device), self._lock:
+            results = self._program(*(bindings[name] for name in self._symbols)).run(sources, seconds)
+        for state, following in zip(sources[self._inputs :], results[self._outputs :], strict=True):
             state[...] = following
-        return results[:outputs]
+        return results[: self._outputs]
 
 
 class GpuBackend:

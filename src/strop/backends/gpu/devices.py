@@ -11,6 +11,7 @@ from strop.graph import InputError, RunError, UnsupportedError
 
 _KINDS = ("gpu", "accelerator", "cpu")  # In order of preference.
 _OUT_OF_MEMORY = ("MEM_OBJECT_ALLOCATION_FAILURE", "OUT_OF_RESOURCES", "OUT_OF_HOST_MEMORY", "INVALID_BUFFER_SIZE")
+_STARTED_IN: set[int] = set()  # The process that loaded the drivers, once one has.
 
 
 class NoDeviceError(UnsupportedError):
@@ -40,14 +41,9 @@ class Device:
         return self.name, self.platform, self.driver
 
 
-@functools.cache
-def _first_user() -> int:
-    return os.getpid()
-
-
-def check_process() -> None:
+def _check_process() -> None:
     """A driver's threads and locks do not survive a fork, so a child that used them would hang."""
-    if _first_user() != os.getpid():
+    if _STARTED_IN - {os.getpid()}:
         raise RunError(
             "OpenCL was started before this process was forked, and cannot be used in the child; "
             "use multiprocessing's 'spawn' method, or first use the gpu backend after the fork"
@@ -56,7 +52,7 @@ def check_process() -> None:
 
 def opencl() -> Any:
     """The pyopencl module."""
-    check_process()
+    _check_process()
     try:
         import pyopencl
     except ImportError as error:
@@ -71,6 +67,7 @@ def _handles() -> list[Any]:
         platforms = cl.get_platforms()
     except cl.Error:
         raise NoDeviceError("no OpenCL driver is installed; install your GPU's, or PoCL to run on the CPU") from None
+    _STARTED_IN.add(os.getpid())
     handles = [handle for platform in platforms for handle in platform.get_devices()]
     if not (usable := [handle for handle in handles if handle.available and handle.compiler_available]):
         raise NoDeviceError(f"the OpenCL drivers ({', '.join(each.name for each in platforms)}) offer no device")

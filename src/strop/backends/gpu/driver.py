@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-
 from collections.abc import Sequence
 from typing import Any
 from weakref import WeakValueDictionary

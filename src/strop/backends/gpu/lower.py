@@ -1,9 +1,8 @@
 """From a graph to a program: OpenCL C, constants, and launches whose operands lie in one arena."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-
-import numpy as np
+from itertools import filterfalse
 
 from strop.backends.gpu.families import VIEWS, family_of
 from strop.backends.gpu.kernels.kernel import Kernel, Machine
@@ -61,7 +60,8 @@ def _total_bytes(values: Sequence[Value]) -> Dim:
 
 
 def _step(group: Group) -> Step:
-    node, multiply_adds = group.nodes[0], 0 * group.output.type.size
+    node = group.nodes[0]
+    multiply_adds: Dim = 0
     if isinstance(node.op, Contraction):
         w = node.inputs[1]
         multiply_adds = node.output.type.size * (w.shape[-2] if isinstance(node.op, MatMul) else product(w.shape[1:]))
@@ -77,15 +77,13 @@ class Plan:
         self.graph = graph.copy()
         legalize(self.graph)
         self.groups = fuse(self.graph, lambda node: family_of(node) is not None)
-        self.symbols = sorted(set().union(*(node.symbols() for node in self.graph.nodes)) | self._border_symbols())
+        border = symbols_of(dim for value in self.graph.sources for dim in value.shape)
+        self.symbols = sorted(border.union(*(node.symbols() for node in self.graph.nodes)))
         self.steps = [
             Step((), "gpu", "copy to device", bytes_moved=_total_bytes(self.graph.sources)),
             *(_step(group) for group in self.groups if not _is_view(group)),
             Step((), "gpu", "copy from device", bytes_moved=_total_bytes(self.graph.results)),
         ]
-
-    def _border_symbols(self) -> set[str]:
-        return symbols_of(dim for value in self.graph.sources for dim in value.shape)
 
     def specialize(self, bindings: Bindings) -> tuple[Graph, list[Group]]:
         """The graph and its groups with concrete shapes."""
@@ -94,55 +92,54 @@ class Plan:
         return graph, [Group(each.head and twin[each.head], [twin[node] for node in each.tail]) for each in self.groups]
 
 
+def _offsets(uses: Iterable[tuple[int, Value]], start: int) -> tuple[dict[Value, int], int]:
+    """Each tensor's offset in the arena, and the arena's end, from the steps that use it, in order."""
+    lifetimes: dict[Value, Buffer] = {}
+    for step, value in uses:
+        lifetimes[value] = Buffer(value.type.nbytes, lifetimes[value].first if value in lifetimes else step, step)
+    buffers = list(lifetimes.values())
+    offsets, size = plan_arena(buffers, ALIGNMENT).place([int(buffer.size) for buffer in buffers])
+    return {value: start + offset for value, offset in zip(lifetimes, offsets, strict=True)}, start + size
+
+
 def lower(graph: Graph, groups: Sequence[Group], machine: Machine) -> Program:
-    holders: dict[Value, Value] = {}
+    """The program for a specialized plan."""
+    viewed: dict[Value, Value] = {}
+
+    def holder(value: Value) -> Value:
+        return viewed.get(value, value)
+
+    for group in filter(_is_view, groups):
+        viewed[group.output] = holder(group.nodes[0].inputs[0])
+
     kernels: list[tuple[int, Kernel]] = []
     checks: dict[Value, str] = {}
-    step = 0
-    for group in groups:
-        if _is_view(group):
-            source = group.nodes[0].inputs[0]
-            holders[group.output] = holders.get(source, source)
-            continue
-        step += 1
+    for step, group in enumerate(filterfalse(_is_view, groups), 1):
         family = family_of(group.nodes[0])
         assert family is not None
         for k in family.generate(group, machine) if group.output.type.size != 0 else ():
             kernels.append((step, k))
             checks |= {flag: f"{group.nodes[0]!r}: {message}" for flag, message in k.checks.items()}
 
-    lifetimes: dict[Value, Buffer] = {}
-    for at, values in [(0, graph.sources), *((at, k.operands) for at, k in kernels), (step + 1, graph.results)]:
-        for value in (holders.get(value, value) for value in values):
-            if value.constant is None and value not in checks:
-                lifetimes[value] = Buffer(value.type.nbytes, lifetimes[value].first if value in lifetimes else at, at)
-    buffers = list(lifetimes.values())
-    offsets, size = plan_arena(buffers, ALIGNMENT).place([int(buffer.size) for buffer in buffers])
+    used = [(0, graph.sources), *((step, k.operands) for step, k in kernels), (len(groups) + 1, graph.results)]
+    uses = [(step, holder(value)) for step, values in used for value in values if value not in checks]
     flags_bytes = -(-4 * len(checks) // ALIGNMENT) * ALIGNMENT
-    homes = {value: flags_bytes + offset for value, offset in zip(lifetimes, offsets, strict=True)}
+    homes, end = _offsets([(step, value) for step, value in uses if value.constant is None], flags_bytes)
     homes |= {flag: 4 * index for index, flag in enumerate(checks)}
 
     def place(value: Value) -> Place:
-        value = holders.get(value, value)
-        return homes[value] if value.constant is None else np.asarray(value.constant)
+        constant = holder(value).constant
+        return homes[holder(value)] if constant is None else constant
 
     numbers: dict[str, int] = {}
-    launches = [
-        Launch(
-            numbers.setdefault(k.text(), len(numbers)),
-            list(map(place, k.operands)),
-            k.work_items,
-            k.group,
-            bool(k.declarations),
-            at,
-        )
-        for at, k in kernels
-    ]
+    launches = []
+    for step, k in kernels:
+        number, operands = numbers.setdefault(k.text(), len(numbers)), list(map(place, k.operands))
+        launches.append(Launch(number, operands, k.work_items, k.group, bool(k.declarations), step))
     return Program(
         source="\n".join([_PREAMBLE, *(f"kernel void kernel_{number}{text}\n" for text, number in numbers.items())]),
         launches=launches,
-        # A vector that is loaded and then ignored may start at an empty tensor, the last in the arena.
-        arena_bytes=flags_bytes + size + ALIGNMENT,
+        arena_bytes=end + ALIGNMENT,  # A vector that is loaded and then ignored may start at an empty tensor there.
         sources=[homes[value] for value in graph.sources],
         results=[(place(value), value.type) for value in graph.results],
         checks=list(checks.values()),

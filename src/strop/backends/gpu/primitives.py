@@ -67,16 +67,19 @@ class OpenclMath:
             exponent.assign(exponent.like(f"{exponent} >> 1"))
         return self.where((y >= 0) | (self.abs(x) == 1), result, 0)
 
-    def _shift(self, x: Var, y: Var, symbol: str, emptied: Any) -> Var:
+    def _shift(self, x: Var, y: Var, symbol: str) -> Var:
         """OpenCL takes the count modulo the width; NumPy shifts everything out."""
+        if x.dtype == BOOL:
+            return self._shift(x.to(np.int8), y.to(np.int8), symbol).to(BOOL)
         a, b = self.k.alike(x, y)
+        emptied = self.where(a < 0, -1, self.full(a, 0)) if symbol == ">>" else 0
         return self.where((b >= 0) & (b < 8 * x.dtype.itemsize), a.like(f"{a} {symbol} {b}"), emptied)
 
     def shift_left(self, x: Var, y: Var) -> Var:
-        return self._shift(x, y, "<<", 0)
+        return self._shift(x, y, "<<")
 
     def shift_right(self, x: Var, y: Var) -> Var:
-        return self._shift(x, y, ">>", self.where(x < 0, -1, self.full(x, 0)))
+        return self._shift(x, y, ">>")
 
     def cast(self, x: Var, dtype: DTypeLike) -> Var:
         wanted = np.dtype(dtype)

@@ -37,23 +37,23 @@ class Epilogue:
 
     def store_real(self, real: Var, row: str, column: str) -> None:
         """The head's result as real numbers, or plain integers."""
-        quantization = self._head.quantization
+        quantization = self.head.quantization
         self.store_working(real / quantization.scale if quantization else real, row, column)
 
     def store_working(self, working: Var, row: str, column: str) -> None:
         """The same, but in unrounded steps if it is quantized."""
-        self._finish({self._head: self._round(working, self._head.encoding)}, row, column, working.lanes)
+        self._finish({self.head: self._round(working, self.head.encoding)}, row, column, working.lanes)
 
     def store_codes(self, stored: Var, row: str, column: str) -> None:
         """The head's result as memory would hold it."""
-        self._finish({self._head: _from_stored(stored, self._head.encoding)}, row, column, stored.lanes)
+        self._finish({self.head: _from_stored(stored, self.head.encoding)}, row, column, stored.lanes)
 
     def store_tail(self, row: str, column: str, lanes: int) -> None:
         """For a group without a head."""
         self._finish({}, row, column, lanes)
 
     @property
-    def _head(self) -> Value:
+    def head(self) -> Value:
         assert self.group.head is not None
         return self.group.head.output
 

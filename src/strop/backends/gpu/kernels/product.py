@@ -11,7 +11,7 @@ from strop.backends.gpu.kernels.epilogue import Epilogue
 from strop.backends.gpu.kernels.kernel import Kernel, Machine
 from strop.backends.gpu.kernels.sums import Sums
 from strop.backends.gpu.kernels.window import axes_of, depthwise
-from strop.backends.gpu.language import Pointer, Var, offset_of
+from strop.backends.gpu.language import Pointer, offset_of
 from strop.graph import Array, Node
 from strop.graph.dims import static
 from strop.ops.contraction import Conv
@@ -140,39 +140,39 @@ def _tiles(k: Kernel, product: _Product, weights_bytes: int) -> Iterator[tuple[s
             yield batch, row_tile, column_tile
 
 
-def _emit(k: Kernel, product: _Product, sums: Sums, epilogue: Epilogue) -> None:
-    tile, depth = product.tile, product.depth
+def _emit_tile(k: Kernel, product: _Product, sums: Sums, epilogue: Epilogue, where: tuple[str, str, str]) -> None:
+    (batch, row_tile, column_tile), tile, depth = where, product.tile, product.depth
+    top = k.vector_start(row_tile, tile.rows, tile.total_rows)
+    # Groups lie side by side in the output, and stacked matrices below each other.
+    left, above = (
+        (f"{batch} * {tile.total_columns}", "0") if product.are_groups else ("0", f"{batch} * {tile.total_rows}")
+    )
 
-    def add_terms(first: int, stop: int, count: int) -> None:
-        for at in k.loop(first, stop, count):
-            data = [sums.data((source + at).load(count)) for source in sources]
-            for lane in range(count):
+    def start_of(vector: str | int) -> str:
+        start = f"({column_tile} * {tile.vectors} + {vector}) * {tile.lanes}"
+        return k.index(f"min({start}, {tile.total_columns - tile.lanes})")
+
+    starts = list(map(start_of, range(tile.vectors)))
+    totals = [[sums.initial(f"{left} + {start}", tile.lanes) for start in starts] for _ in range(tile.rows)]
+
+    def add_terms(tap: str, sources: list[Pointer], span: range) -> None:
+        for at in k.loop(span.start, span.stop, span.step):
+            data = [sums.data((source + at).load(span.step)) for source in sources]
+            for lane in range(span.step):
                 term = f"{tap} * {depth} + {at} + {lane}"
                 places = [product.weights(batch, column_tile, term, *vector) for vector in enumerate(starts)]
                 weights = [sums.weights(place, tile.lanes) for place in places]
-                for row, x in enumerate(data):
-                    for vector, w in enumerate(weights):
-                        sums.accumulate(totals[vector][row], x.lane(lane), w)
+                for x, row_totals in zip(data, totals, strict=True):
+                    for w, total in zip(weights, row_totals, strict=True):
+                        sums.accumulate(total, x.lane(lane), w)
 
-    for batch, row_tile, column_tile in _tiles(k, product, int(sums.w.type.nbytes)):
-        top = k.vector_start(row_tile, tile.rows, tile.total_rows)
-        vectors = [f"{column_tile} * {tile.vectors} + {vector}" for vector in range(tile.vectors)]
-        starts = [k.index(f"min(({vector}) * {tile.lanes}, {tile.total_columns - tile.lanes})") for vector in vectors]
-        left, above = (
-            (f"{batch} * {tile.total_columns}", 0) if product.are_groups else (0, f"{batch} * {tile.total_rows}")
-        )
-        columns = [k.index(f"{left} + {start}") for start in starts]
-        totals: list[list[Var]] = [[sums.initial(column, tile.lanes) for _ in range(tile.rows)] for column in columns]
-        step = min(k.record.depth, k.width_for(depth))
-        for tap, sources in product.taps(batch, [k.index(f"{top} + {row}") for row in range(tile.rows)]):  # noqa: B007
-            add_terms(0, depth - depth % step, step)
-            add_terms(depth - depth % step, depth, 1)
-        for at, total in k.each([vector[row] for row in range(tile.rows) for vector in totals]):
-            row, vector = k.unravel(at, (tile.rows, tile.vectors))
-            start = (
-                f"min(({column_tile} * {tile.vectors} + {vector}) * {tile.lanes}, {tile.total_columns - tile.lanes})"
-            )
-            sums.store(epilogue, total, k.index(f"{above} + {top} + {row}"), k.index(f"{left} + {start}"))
+    step = min(k.record.depth, k.width_for(depth))
+    for tap, sources in product.taps(batch, [k.index(f"{top} + {row}") for row in range(tile.rows)]):
+        add_terms(tap, sources, range(0, depth - depth % step, step))
+        add_terms(tap, sources, range(depth - depth % step, depth))
+    for at, total in k.each([total for row_totals in totals for total in row_totals]):
+        row, vector = k.unravel(at, (tile.rows, tile.vectors))
+        sums.store(epilogue, total, k.index(f"{above} + {top} + {row}"), k.index(f"{left} + {start_of(vector)}"))
 
 
 def generate(group: Group, machine: Machine) -> list[Kernel]:
@@ -183,5 +183,6 @@ def generate(group: Group, machine: Machine) -> list[Kernel]:
     k = Kernel(machine)
     sums = Sums(k, node)
     product = _convolution(k, node, op, sums) if isinstance(op, Conv) else _matrix_product(k, node, sums)
-    _emit(k, product, sums, Epilogue(k, group))
+    for where in _tiles(k, product, int(sums.w.type.nbytes)):
+        _emit_tile(k, product, sums, Epilogue(k, group), where)
     return [k]

@@ -52,7 +52,7 @@ def axes_of(node: Node) -> tuple[Axis, Axis]:
 
 
 class _Slider:
-    """The loops that both kinds of layer share. It emits the coordinates of one tile."""
+    """The loops that both kinds of layer share. `tiles` sets the current tile's coordinates."""
 
     def __init__(self, k: Kernel, node: Node) -> None:
         self.k, self.x = k, node.inputs[0]
@@ -65,9 +65,9 @@ class _Slider:
     def tiles(self) -> Iterator[None]:
         k, down, across = self.k, self.down, self.across
         counts = -(-across.outputs // self.pixels), -(-self.channels // self.lanes)
-        for self.batch, self.y, tile, vector in k.items(
-            (int(self.x.shape[0]), down.outputs, *counts), self.pixels * down.taps * across.taps
-        ):
+        extents = int(self.x.shape[0]), down.outputs, *counts
+        for batch, y, tile, vector in k.items(extents, self.pixels * down.taps * across.taps):
+            self.batch, self.y = batch, y
             self.first = k.vector_start(tile, self.pixels, across.outputs)
             self.channel = k.vector_start(vector, self.lanes, self.channels)
             yield
