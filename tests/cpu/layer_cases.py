@@ -98,7 +98,7 @@ class Case:
         return self.g.conv(x, *self.weights(x, shape), groups=groups, transposed=True, out=self.encoding(), **options)
 
     def pool(self, x):
-        window, options = self.window(x, 3)
+        window, options = self.window(x, 3 if x.rank > 4 else 5)
         options["padding"] = [((taps - 1) // 2, taps // 2) for taps in window]
         options["dilations"] = 1
         function = "max" if x.rank > 4 and self.is_quantized else self.pick("max", "average")
@@ -135,6 +135,14 @@ def _chain(case):
         layer = case.pick(case.pointwise, case.pointwise, case.depthwise, case.depthwise, case.conv, case.pool)
         x = case.tail(layer(x), first)
     return x
+
+
+def _branches(case):
+    x, encoding = case.image(), case.encoding()
+    case.encoding = lambda: encoding
+    window = (x.shape[-1], *[3] * (x.rank - 2), 1)
+    depthwise = case.g.conv(x, *case.weights(x, window), groups=x.shape[-1], padding="same", out=encoding)
+    return case.g.concat([case.tail(case.pointwise(x)), depthwise, case.pointwise(case.pointwise(x))], -1)
 
 
 def _volume(case):
@@ -178,6 +186,7 @@ FAMILIES = {
     **{layer: _single(layer) for layer in ("conv", "pointwise", "depthwise", "grouped", "transposed", "pool")},
     "winograd": _single("dense3x3", channels=(32, 35, 64), sizes=(8, 13, 22)),
     "chain": _chain,
+    "branches": _branches,
     "volume": _volume,
     "product": _product,
     "batched_product": _batched_product,

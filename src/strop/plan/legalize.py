@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -156,6 +157,25 @@ def pool_depth_alone(g: Rewriter, node: Node) -> Value | None:
     return g.reshape(g.apply(rest, images, out=result.encoding), result.shape)
 
 
+@rule(Match(Pool))
+def pool_rows_then_columns(g: Rewriter, node: Node) -> Value | None:
+    """A large window takes fewer steps along one axis at a time."""
+    op, x = node.op, node.inputs[0]
+    assert isinstance(op, Pool)
+    is_exact = op.function == "max" or not (x.quantization or x.encoding.is_half)
+    if x.rank != 4 or min(op.window) < 5 or not is_exact:
+        return None
+
+    def along(axis: int) -> Pool:
+        def only(values: Any, neutral: Any) -> Any:
+            return values and tuple(value if at == axis else neutral for at, value in enumerate(values))
+
+        sizes = only(op.strides, 1), only(op.dilations, 1), only(op.pads, (0, 0))
+        return Pool(*sizes, op.function, only(op.window, 1), only(op.counted, (0, 0)))
+
+    return g.apply(along(0), g.apply(along(1), x, out=x.encoding), out=node.output.encoding)
+
+
 @rule(Match(Conv))
 def repeat_depthwise_input(g: Rewriter, node: Node) -> Value | None:
     """With several outputs per channel, a depthwise layer is a plain one on repeated channels."""
@@ -246,6 +266,7 @@ _RULES = (
     fold_depth_into_channels,
     repeat_depthwise_input,
     pool_depth_alone,
+    pool_rows_then_columns,
     read_heads_in_place,
 )
 

@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import accumulate
 
-from strop.backends.cpu.kernels.bands.chain import chain_kernel
+from strop.backends.cpu.kernels.bands.chain import Destination, chain_kernel
 from strop.backends.cpu.kernels.bands.feed import Feed, copy_of
 from strop.backends.cpu.kernels.bands.layers import is_banded, reads_in_place, stage_of
 from strop.backends.cpu.kernels.bands.schedule import Schedule, choose_schedule
@@ -11,6 +12,7 @@ from strop.backends.cpu.kernels.bands.stage import Stage
 from strop.backends.cpu.kernels.kernel import Kernel, Machine
 from strop.graph import Value
 from strop.ops.elementwise import Reinterpret
+from strop.ops.movement import Concat
 from strop.plan.fusion import Group
 
 # Longer chains gain little more, and repeat less often, so that more code must be compiled.
@@ -41,6 +43,17 @@ def _best_chains(stages: Sequence[Stage], prologue: Group | None, machine: Machi
     return best[-1][1]
 
 
+def _concatenated_parts(group: Group, ends: set[Value]) -> dict[Value, Destination]:
+    """Where each part lies in a concatenation of channels, if chains can write them all straight into it."""
+    node = group.head
+    if node is None or not isinstance(node.op, Concat) or node.op.axis != node.output.rank - 1:
+        return {}
+    if group.tail or not ends.issuperset(node.inputs):
+        return {}
+    starts = accumulate((int(part.shape[-1]) for part in node.inputs), initial=0)
+    return {part: Destination(node.output, start) for part, start in zip(node.inputs, starts, strict=False)}
+
+
 def chain_steps(
     groups: Sequence[Group], results: Sequence[Value], machine: Machine
 ) -> dict[Group, list[tuple[Kernel, tuple[str, ...]]]]:
@@ -60,9 +73,17 @@ def chain_steps(
         computes = producer and not producer.head and not all(isinstance(n.op, Reinterpret) for n in producer.tail)
         lines[group] = producer if computes else None, [stage]
     steps: dict[Group, list[tuple[Kernel, tuple[str, ...]]]] = {}
+    ends = {group.output for group in lines if readings[group.output] == 1}
+    destinations: dict[Value, Destination] = {}
+    for group in groups:
+        if parts := _concatenated_parts(group, ends):
+            destinations |= parts
+            steps[group] = []
     for prologue, stages in lines.values():
         for chain, schedule in _best_chains(stages, prologue, machine):
             layers = tuple(dict.fromkeys(layer for stage in chain for layer in stage.group.layers))
             steps.update({stage.group: [] for stage in chain})
-            steps[chain[-1].group] = [(chain_kernel(chain, schedule, machine), layers)]
+            result = chain[-1].group.output
+            kernel = chain_kernel(chain, schedule, destinations.get(result, Destination(result)), machine)
+            steps[chain[-1].group] = [(kernel, layers)]
     return steps

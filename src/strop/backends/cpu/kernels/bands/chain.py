@@ -1,6 +1,7 @@
 """The kernel that runs a chain of stages band by band."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from strop.backends.cpu.emit import Index, Pointer
 from strop.backends.cpu.kernels.bands.schedule import Schedule, input_rows, most_rows, usual_rows
@@ -12,6 +13,14 @@ from strop.graph.dims import ceil_div, typical
 
 # Ctrl-C is noticed only between items, and a thread that falls behind is relieved only of whole ones.
 _LONGEST_ITEM_CYCLES = 10_000_000
+
+
+@dataclass(frozen=True)
+class Destination:
+    """A chain's results become the channels from `channel` on of this tensor."""
+
+    tensor: Value
+    channel: int = 0
 
 
 def _fill(k: Kernel, start: Pointer, count: Index, number: float) -> None:
@@ -92,6 +101,7 @@ def _emit_rows(
     k: Kernel,
     stages: Sequence[Stage],
     windows: Sequence[_Window],
+    destination: Destination,
     image: Index,
     rows: tuple[Index, Index],
     share: Share,
@@ -100,8 +110,9 @@ def _emit_rows(
     first, last = stages[0].geometry, stages[-1].geometry
     tensor: Value = stages[0].group.inputs[0]
     source = _tensor_plane(k, k.input(tensor), image, first.y.size, first.x.size, first.channels)
-    result = stages[-1].group.output
-    target = _tensor_plane(k, k.output(result), image, last.y.outputs, last.x.outputs, last.output_channels)
+    result = destination.tensor
+    start = k.output(result) + destination.channel
+    target = _tensor_plane(k, start, image, last.y.outputs, last.x.outputs, int(result.shape[-1]))
     is_one_band = isinstance(last.y.outputs, int) and isinstance(band_rows, int) and band_rows >= last.y.outputs
     held: list[Index] = [] if is_one_band else [0] * (2 * len(windows))
     for top in [rows[0]] if is_one_band else k.range(*rows, band_rows, carry=held):
@@ -122,7 +133,7 @@ def _emit_rows(
                 stage.emit(k, planes[2 * at], sink, *span, share if stage is stages[-1] else Share())
 
 
-def chain_kernel(stages: Sequence[Stage], schedule: Schedule, machine: Machine) -> Kernel:
+def chain_kernel(stages: Sequence[Stage], schedule: Schedule, destination: Destination, machine: Machine) -> Kernel:
     """An item is one part of one image. Neighbouring items of one call are merged, so they repeat no work."""
     last, images = stages[-1], stages[-1].geometry.images
     width, unit = last.geometry.x.outputs, last.row_unit
@@ -158,5 +169,5 @@ def chain_kernel(stages: Sequence[Stage], schedule: Schedule, machine: Machine) 
             image, part = k.divmod(line, channel_parts)
             rows = start * units // merged * last.row_unit, k.min(stop * units // merged * last.row_unit, height)
             share = Share(part, part + 1, channel_parts)
-        _emit_rows(k, stages, windows, image, rows, share, k.size(band_rows))
+        _emit_rows(k, stages, windows, destination, image, rows, share, k.size(band_rows))
     return k

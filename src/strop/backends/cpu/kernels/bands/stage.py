@@ -105,7 +105,7 @@ class Sink:
         self, k: Kernel, group: Group, geometry: Geometry, storage: Storage, plane: Plane, image: Index
     ) -> None:
         self.plane, self._channels = plane, geometry.output_channels
-        self.is_flat = columns_axis(group) == 0
+        self.is_flat = columns_axis(group) == 0 and plane.channels == self._channels
         """Whether one vector may hold several pixels."""
         self.epilogue = Epilogue(k, group, 0 if self.is_flat else None, storage)
         self._width = k.size(geometry.x.outputs)
@@ -114,7 +114,7 @@ class Sink:
     def place(self, y: Index, x: Index, channel: Index, count: int, further: int = 0, offset: int = 0) -> Place:
         """`count` channels of a pixel. Constant displacements, in pixels and channels, are cheaper kept apart."""
         pixel = (self._first_row + y) * self._width + x
-        shift = further * self._channels + offset
+        shift = further * self.plane.channels + offset
         address = self.plane.at(y, x) + channel + shift
         if self.is_flat:
             return Place(0, pixel * self._channels + channel + shift, count, address)

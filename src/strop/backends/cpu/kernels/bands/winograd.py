@@ -125,33 +125,40 @@ class Winograd(Stage):
         self.positions = down.positions * across.positions
         self.multiply_adds_per_pixel = products.weights.size
         self.weight_bytes = self.arithmetic.weights.nbytes // geometry.taps * self.positions
+        per_position = geometry.channels * self.storage.dtype.itemsize + 4 * geometry.output_channels
+        self._tile_bytes = self.positions * per_position
         self.overreads = self.ends_chain = True
         self.prepare(typical(geometry.y.outputs), 0)
 
-    def _tiles(self, rows: Dim) -> Dim:
-        y, x = self.geometry.y, self.geometry.x
-        return _tiles_along(y, self.down, rows) * _tiles_along(x, self.across, x.outputs)
+    def _batches(self, rows: int) -> tuple[int, int]:
+        """Into how many batches a band's tiles are divided, so that their transforms stay in cache, and how large."""
+        y, x, cache = self.geometry.y, self.geometry.x, self.target.l2_bytes
+        tiles = typical(_tiles_along(y, self.down, rows) * _tiles_along(x, self.across, x.outputs))
+        # Each batch reads all the weights, so large ones want enough tiles to repay that.
+        fewest = 12 if self.weight_bytes < cache / 2 else 30 if self.weight_bytes < 2 * cache else 64
+        count = ceil_div(tiles, max(cache // 4 // self._tile_bytes, fewest))
+        return count, ceil_div(tiles, count)
 
-    def _tile_for(self, rows: int) -> Tile:
+    def _tile_for(self, tiles: int) -> Tile:
         geometry = self.geometry
-        tiles = typical(self._tiles(rows))
         return choose_tile(self.target, self.arithmetic.dot, tiles, geometry.output_channels, geometry.channels)
 
     def prepare(self, usual_rows: int, most_rows: Dim) -> None:
-        self.band_rows, self.tile = most_rows, self._tile_for(usual_rows)
-        self.passes = ceil_div(typical(self._tiles(usual_rows)), self.tile.rows)
+        tiles = self._batches(usual_rows)[1]
+        self.tile = self._tile_for(tiles)
+        self.passes = ceil_div(tiles, self.tile.rows)
         self.channel_parts = max(self.geometry.output_channels // self.tile.columns, 1)
 
     def estimate(self, rows: int) -> float:
-        geometry, tiles, tile = self.geometry, typical(self._tiles(rows)), self._tile_for(rows)
+        geometry, (batches, tiles) = self.geometry, self._batches(rows)
+        tile = self._tile_for(tiles)
         steps = ceil_div(geometry.channels, tile.depth)
         products = tile_cycles(tile, self.target, tiles, geometry.output_channels, steps)
         vectors = (geometry.channels / tile.depth + geometry.output_channels) / tile.lanes
-        return self.positions * (products + 3.0 * tiles * vectors)
+        return batches * self.positions * (products + 3.0 * tiles * vectors)
 
     def scratch_bytes(self, rows: int) -> int:
-        per_tile = self.geometry.channels * self.storage.dtype.itemsize + 4 * self.geometry.output_channels
-        return self.positions * typical(self._tiles(rows)) * per_tile
+        return self._batches(rows)[1] * self._tile_bytes
 
     def _packed_weights(self) -> Array:
         weights = self.arithmetic.weights
@@ -166,26 +173,26 @@ class Winograd(Stage):
         y, x = geometry.y, geometry.x
         tile_rows = (bottom - top + self.row_unit - 1) // self.row_unit * y.dilation
         tile_columns = k.size(_tiles_along(x, self.across, x.outputs))
-        capacity = ceil_div(self._tiles(self.band_rows), tile.rows) * tile.rows
+        capacity = self.passes * tile.rows
         panels = ceil_div(geometry.output_channels, tile.columns)
         inputs = _Matrices(k, dot.data, self.positions, capacity, geometry.channels)
         sums = _Matrices(k, dot.sums, self.positions, capacity, panels * tile.columns)
         first_panel, last_panel = share.of(panels)
-
-        def each_tile() -> Iterator[tuple[Index, Index, Index]]:
-            for row in k.range(tile_rows):
-                for column in k.range(tile_columns):
-                    origin = top + _tile_origin(k, y, self.down, row), _tile_origin(k, x, self.across, column)
-                    yield row * tile_columns + column, *origin
-
-        for number, row, column in each_tile():
-            self._transform_data(k, source, row, column, inputs, number)
-        self._multiply(k, inputs, sums, tile_rows * tile_columns, first_panel, last_panel)
         channels = first_panel * tile.columns, k.min(last_panel * tile.columns, geometry.output_channels)
         pixels = k.scratch(dot.sums, self.down.outputs * self.across.outputs * sums.width)
-        for number, row, column in each_tile():
-            self._transform_output(k, sums, number, pixels, channels)
-            self._finish(k, sink, pixels, sums.width, (row, column), bottom, channels)
+
+        def origin(number: Index) -> tuple[Index, Index]:
+            row, column = k.divmod(number, tile_columns)
+            return top + _tile_origin(k, y, self.down, row), _tile_origin(k, x, self.across, column)
+
+        for first in k.range(0, tile_rows * tile_columns, capacity):
+            count = k.min(tile_rows * tile_columns - first, capacity)
+            for number in k.range(count):
+                self._transform_data(k, source, *origin(first + number), inputs, number)
+            self._multiply(k, inputs, sums, count, first_panel, last_panel)
+            for number in k.range(count):
+                self._transform_output(k, sums, number, pixels, channels)
+                self._finish(k, sink, pixels, sums.width, origin(first + number), bottom, channels)
 
     def _transform_data(
         self, k: Kernel, source: Plane, row: Index, column: Index, inputs: "_Matrices", number: Index
@@ -321,12 +328,12 @@ class Winograd(Stage):
 class _Matrices:
     """For each position in a transformed tile, a matrix with a row per tile."""
 
-    def __init__(self, k: Kernel, dtype: np.dtype[np.generic], positions: int, rows: Dim, columns: int) -> None:
+    def __init__(self, k: Kernel, dtype: np.dtype[np.generic], positions: int, rows: int, columns: int) -> None:
         lanes, line = k.target.lanes(dtype), CACHE_LINE // dtype.itemsize
         self.width = ceil_div(columns, lanes) * lanes
         # An odd number of lines apart, so that the positions of one tile do not evict each other.
-        pitch = (ceil_div(rows * self.width, 2 * line) * 2 + 1) * line
-        self.start, self.pitch = k.scratch(dtype, positions * pitch), k.size(pitch)
+        self.pitch = (ceil_div(rows * self.width, 2 * line) * 2 + 1) * line
+        self.start = k.scratch(dtype, positions * self.pitch)
 
     def at(self, position: Index, row: Index) -> Pointer:
         return self.start + position * self.pitch + row * self.width
