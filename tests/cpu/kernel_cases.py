@@ -153,6 +153,8 @@ def _sources(case):
 
 def _reduce(case):
     x = case.tensor((*REAL, *PLAIN, "bool"))
+    if case.pick(False, False, True):
+        x = case.input(case.pick((50_001,), (2, 4096, 8), (700, 3, 21), (3, 20_000)))
     function = case.pick("max", "min", *(() if x.dtype == bool else ("sum", "mean", "mean", "prod")))
     if function == "prod" and x.encoding.is_real:
         x = case.g.add(case.g.mul(case.g.cast(x, np.float32), 0.01), 1)

@@ -88,6 +88,11 @@ def test_long_sums_stay_accurate(shape):
     np.testing.assert_allclose(mean, 0.1, rtol=2e-5)
 
 
+def test_log_softmax_keeps_small_results():
+    (logs,) = _run(lambda g, x: g.softmax(x, log=True), np.array([0, -18, -18], np.float32))
+    np.testing.assert_allclose(logs, [-2 * np.exp(-18), -18, -18], rtol=1e-6)
+
+
 def test_a_key_masked_by_the_lowest_float_is_ignored():
     q, k, v = np.random.default_rng(0).standard_normal((3, 1, 9, 2, 8), np.float32)
     mask = np.where(np.arange(9) < 5, 0, np.finfo(np.float32).min).astype(np.float32)

@@ -123,6 +123,9 @@ class VectorMath:
         if not x.is_float or new.kind not in "iu":
             return x.to(new)
         limits = np.iinfo(new.name)
+        if new.itemsize < 4:  # The limits are exact as floats.
+            clamped = self.k.min(self.k.max(self.where(x != x, 0, x), limits.min), limits.max)
+            return clamped.to(np.int32).to(new)
         above = x >= float(limits.max + 1)
         inside = self.where(above | (x != x), 0, self.k.max(x, float(limits.min)))
-        return self.where(above, int(limits.max), (inside.to(np.int32) if new.itemsize < 4 else inside).to(new))
+        return self.where(above, int(limits.max), inside.to(new))

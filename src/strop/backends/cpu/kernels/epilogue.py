@@ -67,7 +67,10 @@ def tail_cycles(group: Group) -> int:
 
 
 def _is_costly(node: Node) -> bool:
-    return isinstance(node.op, Elementwise) and node.op.function not in _CHEAP_FUNCTIONS
+    """Whether a node takes many instructions, or narrows its result, which takes few only for several vectors."""
+    if isinstance(node.op, Elementwise):
+        return node.op.function not in _CHEAP_FUNCTIONS
+    return node.output.dtype.itemsize < min(node.inputs[0].dtype.itemsize, 4)
 
 
 class Epilogue:

@@ -1,5 +1,6 @@
 """Folding the lines of a tensor, where a line is all the elements that differ only along some axes."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,7 @@ from strop.backends.cpu.kernels.kernel import Kernel, Machine
 from strop.backends.cpu.kernels.shuffles import load_strided
 from strop.backends.cpu.kernels.sweep import ITEM_ELEMENTS, Sweep, offset_of, spans, strides_of, unravel
 from strop.graph import Dim, Encoding, Value
-from strop.graph.dims import product, typical
+from strop.graph.dims import ceil_div, product, typical
 
 Axis = tuple[Dim, Dim]
 """A size and a stride."""
@@ -21,6 +22,7 @@ Combine = Callable[[Var, Var], Var]
 
 _BLOCK_STEPS = 512
 """Longer folds are done in blocks of this many steps, which keeps the rounding error of sums small."""
+_PIECE_UNIT = 64
 SHORT_LINE = 4
 """Contiguous lines up to this length are folded a line per lane."""
 
@@ -42,12 +44,12 @@ class Lines:
 
     k: Kernel
     encoding: Encoding
-    axes: Sequence[Axis]
+    axes: Sequence[tuple[Index, Dim]]
     lanes: int
 
     @property
     def length(self) -> Index:
-        return self.k.size(product(size for size, _ in self.axes))
+        return math.prod(size for size, _ in self.axes)  # type: ignore[arg-type]
 
     def real(self, stored: Var) -> Var:
         return to_real(self.k, stored, self.encoding)
@@ -67,14 +69,14 @@ class Lines:
         k, (size, stride), totals = self.k, self.axes[axis], list(start)
         block = _BLOCK_STEPS * step
         if axis < len(self.axes) - 1:
-            for at in k.range(k.size(size), carry=totals):
+            for at in k.range(size, carry=totals):
                 shift = at * k.size(stride)
                 inner = self._nest(step, start, combine, lambda rest, part: run(shift + rest, part), axis + 1)  # noqa: B023
                 totals[:] = map(combine, totals, inner)
         elif (isinstance(size, int) and size <= 2 * block) or not start[0].is_float:
             totals = run(0, None)
         else:
-            for at in k.range(0, k.size(size), block, totals):
+            for at in k.range(0, size, block, totals):
                 totals[:] = map(combine, totals, run(0, (at, block)))
         return totals
 
@@ -90,7 +92,7 @@ class OneLine(Lines):
         return self.k.vector(range(like.lanes), np.int32) + self.k.index(at).to(np.int32)
 
     def fold(self, term: Callable[..., Var], combine: Combine, identity: Var, *given: Sequence[Var]) -> list[Var]:
-        k, length = self.k, self.k.size(self.axes[-1][0])
+        k, length = self.k, self.axes[-1][0]
         is_on_codes = identity.dtype == self.source.dtype
         lanes, unroll = k.target.lanes(identity.dtype) if is_on_codes else self.lanes, self.unroll
         if isinstance(length, int):
@@ -131,7 +133,7 @@ class SideBySide(Lines):
 
         def run(offset: Index, part: Any) -> list[Var]:
             totals = list(start)
-            first, last = (0, k.size(size)) if part is None else (part[0], k.min(part[0] + part[1], k.size(size)))
+            first, last = (0, size) if part is None else (part[0], k.min(part[0] + part[1], size))
             is_unrolled = isinstance(size, int) and size <= SHORT_LINE
             for at in range(int(size)) if is_unrolled else k.range(first, last, carry=totals):
                 for slot, (source, count) in enumerate(self.sources):
@@ -146,11 +148,14 @@ class LineSweep:
     """A kernel that computes a few numbers for each line of `x`.
 
     Results form a tensor in which the folded axes have size 1. Places count its columns from the axis
-    `columns_axis`, which is `least_axis` or later.
+    `columns_axis`, which is `least_axis` or later. With several `parts`, each line is cut into that many
+    pieces, and the results have one more axis in front.
     """
 
-    def __init__(self, machine: Machine, name: str, x: Value, axes: Sequence[int], least_axis: int, cost: int) -> None:
-        self.x = x
+    def __init__(
+        self, machine: Machine, name: str, x: Value, axes: Sequence[int], least_axis: int, cost: int, parts: int = 1
+    ) -> None:
+        self.x, self.parts = x, parts
         self.kept, self.folded = split_axes(x, axes)
         length, self.apart = product(size for size, _ in self.folded), self.kept[-1][1]
         shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
@@ -164,12 +169,10 @@ class LineSweep:
         unroll = (
             1 if self.apart != 1 else 8 if cost == 1 and self.lanes * 8 <= typical(columns) else 4 if cost < 4 else 2
         )
-        self.sweep = Sweep((), rows, columns, self.lanes, unroll, grain=ITEM_ELEMENTS // max(typical(length), 1))
+        self.sweep = Sweep(
+            (parts,), rows, columns, self.lanes, unroll, grain=ITEM_ELEMENTS * parts // max(typical(length), 1)
+        )
         self.k = Kernel(machine, name, items=self.sweep.items, cycles=x.type.size * cost // self.lanes)
-
-    def _source(self, line: Index) -> Pointer:
-        sizes, strides = zip(*self.kept, strict=True)
-        return self.k.input(self.x) + offset_of(self.k, unravel(self.k, line, sizes), strides)
 
     def flat_index(self, place: Place) -> Index:
         return place.row * self.k.size(self.sweep.columns) + place.column
@@ -178,15 +181,32 @@ class LineSweep:
         self, compute: Callable[[Lines], Sequence[list[Var]]]
     ) -> Iterator[tuple[Sequence[list[Var]], list[Place]]]:
         """Each batch's places, and for each number that `compute` gives, a vector per place."""
-        k, common = self.k, (self.k, self.x.encoding, self.folded, self.lanes)
+        k, (sizes, strides) = self.k, zip(*self.kept, strict=True)
         for batch in self.sweep.batches(k):
+            start, axes = self._piece(batch.outer[0])
+            common, before = (k, self.x.encoding, axes, self.lanes), batch.outer[0] * k.size(product(sizes))
+            lines = [self.flat_index(place) - before for place in batch.places]
             if self.is_side_by_side:
-                sources = [(self._source(self.flat_index(place)), place.count) for place in batch.places]
+                firsts = [start + offset_of(k, unravel(k, line, sizes), strides) for line in lines]
+                sources = [(first, place.count) for first, place in zip(firsts, batch.places, strict=True)]
                 yield compute(SideBySide(*common, sources, self.apart)), batch.places
                 continue
             (place,), gathered = batch.places, []
             for lane in k.range(k.min(place.count, self.lanes)):
-                for (number,) in compute(OneLine(*common, self._source(self.flat_index(place) + lane))):
+                source = start + offset_of(k, unravel(k, lines[0] + lane, sizes), strides)
+                for (number,) in compute(OneLine(*common, source)):
                     gathered.append(k.local(number.dtype, self.lanes))
                     (gathered[-1] + lane).store(number)
             yield [[numbers.load(self.lanes)] for numbers in gathered], batch.places
+
+    def _piece(self, part: Index) -> tuple[Pointer, list[tuple[Index, Dim]]]:
+        """Where a piece of the first line starts, and its axes. The outermost of them is what is cut."""
+        k, (size, stride) = self.k, self.folded[0]
+        axes = [(k.size(length), step) for length, step in self.folded]
+        if self.parts == 1:
+            return k.input(self.x), axes
+        unit = _PIECE_UNIT if stride == 1 else 1
+        each = ceil_div(size, self.parts * unit) * unit
+        first = part * k.size(each)
+        count = k.size(each) if each * self.parts == size else k.max(k.min(k.size(size) - first, k.size(each)), 0)
+        return k.input(self.x) + first * k.size(stride), [(count, stride), *axes[1:]]

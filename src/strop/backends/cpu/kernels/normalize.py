@@ -51,8 +51,16 @@ def _statistics(lines: Lines, op: Softmax | Normalize, powers: Pointer | None = 
         return term
 
     tops = lines.fold(lambda x, _: _scaled(lines.real(x), op), k.max, k.full(-math.inf, np.float32))
-    totals = lines.fold(power, operator.add, zero, tops)
-    return [tops, [k.math.log(total) if op.log else 1 / total for total in totals]]
+    if not op.log:
+        return [tops, [1 / total for total in lines.fold(power, operator.add, zero, tops)]]
+
+    # The maximum's own term of 1 is left out of the sum, in which it would drown small ones.
+    def is_top(stored: Var, top: Var) -> Var:
+        return _scaled(lines.real(stored), op) - top == 0
+
+    rests = lines.fold(lambda x, at, top: k.select(is_top(x, top), 0, power(x, at, top)), operator.add, zero, tops)
+    ties = lines.fold(lambda x, _, top: is_top(x, top).to(np.float32), operator.add, zero, tops)
+    return [tops, [k.math.log1p(rest + (count - 1)) for rest, count in zip(rests, ties, strict=True)]]
 
 
 def _finished(op: Softmax | Normalize, x: Var, shift: Var, factor: Var) -> Var:
@@ -100,7 +108,7 @@ def _line_by_line(group: Group, op: Softmax | Normalize, axis: int, machine: Mac
     unroll = 4 if group.output.quantization else 2
     for row in rows:
         source = k.input(x) + row * k.size(length)
-        line = OneLine(k, x.encoding, [(length, 1)], lanes, source, 2 if is_softmax else 4)
+        line = OneLine(k, x.encoding, [(k.size(length), 1)], lanes, source, 2 if is_softmax else 4)
         shift, factor = (numbers[0].splat(lanes) for numbers in _statistics(line, op, powers))
         for at, vectors in spans(k, k.size(length), lanes, unroll):
             results = [

@@ -4,19 +4,19 @@ A work item is a few sequences from start to end, since each time step needs the
 """
 
 import math
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from strop.backends.cpu.emit import Index, Pointer, Var
+from strop.backends.cpu.emit import Index, Var
 from strop.backends.cpu.kernels.codes import load_real
 from strop.backends.cpu.kernels.epilogue import Epilogue, Place
 from strop.backends.cpu.kernels.kernel import Family, Kernel, Machine, declines_but_float32
 from strop.backends.cpu.kernels.rows import Row, RowMath, Spot, StoredRow, combined, stored_row
 from strop.backends.cpu.kernels.sweep import spans
 from strop.backends.cpu.kernels.tile import Tile, accumulate, pack_panels
-from strop.backends.cpu.targets import Target
+from strop.backends.cpu.targets import Dot, Target
 from strop.backends.cpu.targets.target import FLOAT32_DOT
 from strop.graph import Array, Node, Value
 from strop.graph.dims import ceil_div, typical
@@ -29,14 +29,25 @@ _LONGEST_INTEGER_SUM = 2**31 // 255**2
 _VARYING = ("gates", "hidden", "cell", "lengths")
 
 
+@dataclass(frozen=True)
+class _Grid:
+    """Numbers that are whole multiples of `step`: at most 256 of them, from `least` on where that is known."""
+
+    step: float
+    least: int | None
+
+
+_DYNAMIC_GRIDS: dict[str | None, _Grid] = {"symmetric": _Grid(1.0, -128), "asymmetric": _Grid(1.0, None)}
+
+
 class _CellMath(RowMath):
-    """Adds the cell's constants. `grid` is a stored row of 8-bit numbers, with the size of their steps."""
+    """Adds the cell's constants. `grids` has the rows that are known to hold 8-bit numbers."""
 
     def __init__(self, k: Kernel, sequences: Index, most: int, op: Recurrent, operands: Mapping[str, Value]) -> None:
         super().__init__(k, sequences, most)
         self.op, self.operands = op, operands
         self.units = int(operands["gates"].shape[2]) // op.gate_count
-        self.grid: tuple[Row, float] | None = None
+        self.grids: dict[Row, _Grid] = {}
         # Every other time step reads the weights backwards, and so starts with those that are still in the cache.
         self.goes_backwards: Var | bool = False
 
@@ -53,36 +64,50 @@ class _CellMath(RowMath):
         return stored_row(self.k.weights(numbers), 1, 0, self.lanes)
 
     def products(self, row: Row, matrix: str, parts: range) -> list[Row]:
-        k, value = self.k, self.operands[matrix]
+        value = self.operands[matrix]
         assert value.constant is not None
-        step = 1.0 if self.op.dynamic else self.grid[1] if self.grid and self.grid[0] is row else None
-        quantization, scales = value.quantization, None
-        is_narrow = value.dtype.itemsize == 1 and row.length < _LONGEST_INTEGER_SUM
-        if step and quantization and quantization.axis in (None, 0) and is_narrow:
-            dot, weights = k.target.integer_dots[-1], value.encoding.centred(value.constant)
-            weights = weights.astype(np.int8 if -128 <= weights.min() <= weights.max() < 128 else dot.weights)
-            units = np.broadcast_to(quantization.scale * step, len(weights)).astype(np.float32)
-            scales = k.weights(self._parts(matrix, units, parts))
-            steps = combined(lambda x: k.target.instructions.round(k, x * (1 / step)).to(dot.data), row)
-            data = self.stored(steps, dot.data)
-        else:
-            dot, weights, data = FLOAT32_DOT, value.encoding.decode(value.constant), self.stored(row)
-        length = len(weights) if matrix == "projection" else self.units
+        length = len(value.constant) if matrix == "projection" else self.units
         sums = self.new_row(len(parts) * self.padded(length))
-        tiles = (Tile(dot, _SEQUENCES_AT_ONCE, vectors, self.lanes) for vectors in range(4, 0, -1))
-        tile = next(tile for tile in tiles if tile.fits(k.target))
-        self._multiply(tile, data, self._parts(matrix, weights, parts).reshape(sums.length, 1, -1), scales, sums)
+        grid, quantization = self.grids.get(row, _DYNAMIC_GRIDS.get(self.op.dynamic)), value.quantization
+        is_narrow = value.dtype.itemsize == 1 and row.length < _LONGEST_INTEGER_SUM
+        if grid and quantization and quantization.axis in (None, 0) and is_narrow:
+            weights = self._parts(matrix, value.encoding.centred(value.constant), parts)
+            scales = np.broadcast_to(quantization.scale * grid.step, len(value.constant)).astype(np.float32)
+            self._multiply_integers(row, grid, weights, self._parts(matrix, scales, parts), sums)
+        else:
+            weights = self._parts(matrix, value.encoding.decode(value.constant), parts)
+            self._multiply(FLOAT32_DOT, self.stored(row), weights, sums, lambda total, _: total)
         starts = range(0, sums.length, self.padded(length))
         return [stored_row(sums.start + start, length, sums.stride, self.lanes) for start in starts]
 
-    def _multiply(self, tile: Tile, data: StoredRow, weights: Array, scales: Pointer | None, sums: StoredRow) -> None:
+    def _multiply_integers(self, row: Row, grid: _Grid, weights: Array, scales: Array, sums: StoredRow) -> None:
+        k, lanes = self.k, self.lanes
+        are_bytes = -128 <= weights.min() <= weights.max() < 128
+        dot = k.target.integer_dots[0 if are_bytes and grid.least is not None else -1]
+        # Steps are shifted into the range of an 8-bit dot, and what that adds to the sums is taken off again.
+        shift = np.iinfo(dot.data).min - grid.least if dot.data.itemsize == 1 and grid.least is not None else 0
+        data = combined(lambda x: (k.target.instructions.round(k, x * (1 / grid.step)) + shift).to(dot.data), row)
+        excess, units = k.weights((shift * weights.sum(-1)).astype(np.int32)), k.weights(scales)
+
+        def real(total: Var, column: Index) -> Var:
+            exact = total - (excess + column).load(lanes) if shift else total
+            return exact.to(np.float32) * (units + column).load(lanes)
+
+        stored = weights.astype(np.int8 if are_bytes else dot.weights)
+        self._multiply(dot, self.stored(data, dot.data), stored, sums, real)
+
+    def _multiply(
+        self, dot: Dot, data: StoredRow, weights: Array, sums: StoredRow, real: Callable[[Var, Index], Var]
+    ) -> None:
         """A lone sequence takes several panels at once, to have enough independent sums."""
         k, lanes = self.k, self.lanes
+        tiles = (Tile(dot, _SEQUENCES_AT_ONCE, vectors, lanes) for vectors in range(4, 0, -1))
+        tile = next(tile for tile in tiles if tile.fits(k.target))
         widest = min(_SUMS_FOR_ONE_SEQUENCE, sums.length // lanes)
         if self.most == 1:
             vectors = sums.length // lanes
             tile = replace(tile, vectors=math.ceil(vectors / math.ceil(vectors / widest)))
-        packed = pack_panels(tile, weights)
+        packed = pack_panels(tile, weights.reshape(sums.length, 1, -1))
         panels, column_elements = k.weights(packed), packed[0].size // tile.columns
         for first, height in k.tiles(self.sequences, _SEQUENCES_AT_ONCE):
             width = tile.columns * (max(widest // tile.vectors, 1) if height == 1 else 1)
@@ -99,8 +124,7 @@ class _CellMath(RowMath):
                 accumulate(k, tile, totals, rows, sources, data.length)
                 spots = [Spot(first + row, column + at) for row in range(height) for at in starts]
                 for spot, total in zip(spots, totals, strict=True):
-                    real = total if scales is None else total.to(np.float32) * (scales + spot.column).load(lanes)
-                    sums.at(spot).store(real)
+                    sums.at(spot).store(real(total, spot.column))
 
 
 def _read(m: RowMath, value: Value, first: Index, offset: Index, target: StoredRow) -> None:
@@ -126,8 +150,14 @@ def _run(m: _CellMath, node: Node, first: Index) -> None:
     for name, state in zip(op.states, states, strict=True):
         _read(m, operands[name], first, 0, state)
     hidden = operands["hidden"]
-    if hidden.quantization and hidden.dtype.itemsize == 1 and hidden.encoding == node.outputs[1].encoding:
-        m.grid = states[0], hidden.quantization.scale
+    if (
+        not op.dynamic
+        and hidden.quantization
+        and hidden.dtype.itemsize == 1
+        and hidden.encoding == node.outputs[1].encoding
+    ):
+        least = hidden.encoding.code_range[0] - hidden.quantization.zero_point
+        m.grids[states[0]] = _Grid(hidden.quantization.scale, least)
     inputs, stride = m.new_row(op.gate_count * m.padded(m.units)), m.padded(m.units)
     for step in k.range(duration):
         time = duration - 1 - step if op.reverse else step

@@ -21,7 +21,7 @@ def attend_alone(k: Kernel, problem: Problem, epilogue: Epilogue, batch: Index, 
     lanes, length, shared = k.target.lanes(), k.size(problem.length), problem.key_head(k, head)
     scores = k.scratch(np.float32, problem.length + lanes)
     _score(k, problem, scores, batch, head, query)
-    line = OneLine(k, FLOAT32, [(problem.length, 1)], lanes, scores, 1)
+    line = OneLine(k, FLOAT32, [(length, 1)], lanes, scores, 1)
 
     def share(score: Var, at: Index, top: Var) -> Var:
         (scores + at).store(power := exp_of_negative(score - top))
