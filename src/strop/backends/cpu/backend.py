@@ -1,5 +1,7 @@
 """`CpuBackend`: lower a graph to a program, and load that into this process."""
 
+from functools import partial
+
 from strop.backends.cpu import lower
 from strop.backends.cpu.kernels.kernel import Machine
 from strop.backends.cpu.native.build import build
@@ -19,4 +21,5 @@ class CpuBackend:
         return lower.declines(node, self.machine.target)
 
     def compile(self, graph: Graph) -> CpuExecutable:
-        return build(lower.lower(graph, self.machine), self.machine.threads, len(graph.states))
+        machine = self.machine
+        return build(partial(lower.lower, graph, machine), machine.target, machine.threads, len(graph.states))

@@ -9,6 +9,7 @@ Weights, arena and scratch start at multiples of `ALIGNMENT`, and `SLACK` bytes 
 must be readable. No kernel reads outside a caller's array, or writes outside its results.
 """
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -18,6 +19,9 @@ from strop.plan.memory import ArenaPlan
 
 ALIGNMENT = 64
 SLACK = 4096
+
+KernelSink = Callable[[str, Iterable[str]], None]
+"""Is given each distinct kernel's function, with its declarations, as soon as that is generated."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Joining neighbouring layers into chains that run band by band."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 from strop.backends.cpu.kernels.bands.chain import Destination, chain_kernel
@@ -55,7 +55,7 @@ def _concatenated_parts(group: Group, ends: set[Value]) -> dict[Value, Destinati
 
 
 def chain_steps(
-    groups: Sequence[Group], results: Sequence[Value], machine: Machine
+    groups: Sequence[Group], results: Sequence[Value], machine: Machine, announce: Callable[[Kernel], object]
 ) -> dict[Group, list[tuple[Kernel, tuple[str, ...]]]]:
     """The steps that stand for each banded group. A chain's step comes where its last group stood."""
     readings = Counter([*results, *(value for group in groups for value in group.inputs)])
@@ -85,5 +85,6 @@ def chain_steps(
             steps.update({stage.group: [] for stage in chain})
             result = chain[-1].group.output
             kernel = chain_kernel(chain, schedule, destinations.get(result, Destination(result)), machine)
+            announce(kernel)
             steps[chain[-1].group] = [(kernel, layers)]
     return steps

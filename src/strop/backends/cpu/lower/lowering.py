@@ -10,7 +10,7 @@ from strop.backends.cpu.kernels.kernel import Kernel, Machine
 from strop.backends.cpu.lower.chains import chain_steps
 from strop.backends.cpu.lower.families import family_of
 from strop.backends.cpu.lower.placement import Placement
-from strop.backends.cpu.program import Address, Call, Jump, Program
+from strop.backends.cpu.program import Address, Call, Jump, KernelSink, Program
 from strop.graph import Dim, Graph, Node, Value
 from strop.graph.dims import product
 from strop.ops.control import If, While
@@ -53,16 +53,31 @@ def _is_stacking(node: Node) -> bool:
 
 
 class _Lowering:
-    def __init__(self, machine: Machine) -> None:
-        self.machine = machine
+    def __init__(self, machine: Machine, sink: KernelSink | None) -> None:
+        self.machine, self.sink = machine, sink
+        self.functions: list[str] = []
+        self._numbers: dict[str, int] = {}
         self.placement = Placement()
         self.steps: list[tuple[Kernel, tuple[str, ...]] | _Jump] = []
         self.loops: list[tuple[int, int]] = []
 
+    def number(self, k: Kernel) -> int:
+        """Kernels with equal code share a number and a function."""
+        if (body := k.body()) not in self._numbers:
+            self._numbers[body] = len(self.functions)
+            head = (
+                f"define i32 @kernel_{len(self.functions)}(ptr %operands, i64 %begin, i64 %end, ptr %scratch) nounwind"
+            )
+            attributes = f'"min-legal-vector-width"="{8 * self.machine.target.vector_bytes}"'
+            self.functions.append(f"{head} {attributes} {{\n{body}\nret i32 0\n}}")
+            if self.sink:
+                self.sink(self.functions[-1], k.declarations)
+        return self._numbers[body]
+
     def add_graph(self, graph: Graph) -> None:
         legalize(graph)
         groups = fuse(graph, _takes_tail)
-        chained = chain_steps(groups, graph.results, self.machine)
+        chained = chain_steps(groups, graph.results, self.machine, self.number)
         for group in groups:
             if group in chained:
                 self.steps += chained[group]
@@ -86,7 +101,9 @@ class _Lowering:
         elif any(output.type.size != 0 for output in group.outputs):
             family = family_of(node)
             assert family is not None
-            self.steps.extend((kernel, group.layers) for kernel in family.generate(group, self.machine))
+            for kernel in family.generate(group, self.machine):
+                self.number(kernel)
+                self.steps.append((kernel, group.layers))
 
     def deliver(self, value: Value, holder: Value, offset: Dim = 0, layers: tuple[str, ...] = ()) -> None:
         """Get a tensor into another, by computing it there if possible."""
@@ -146,7 +163,6 @@ class _Lowering:
 
     def program(self, graph: Graph) -> Program:
         placement = self.placement
-        numbers: dict[str, int] = {}
         declarations: set[str] = set()
         steps: list[Call | Jump] = []
         scratch: dict[Dim, None] = {0: None}
@@ -161,21 +177,15 @@ class _Lowering:
             for operand in k.operands:
                 moved = moved + (operand.type.nbytes if isinstance(operand, Value) else 0)
             operands = tuple(placement.address(x, at) if isinstance(x, Value) else x for x in k.operands)
-            number = numbers.setdefault(k.body(), len(numbers))
+            number = self.number(k)
             errors = tuple(k.errors)
             steps.append(
                 Call(number, k.items, operands, k.cycles, k.name, layers, errors, k.multiply_adds, moved, k.is_integer)
             )
-        signature = "(ptr %operands, i64 %begin, i64 %end, ptr %scratch) nounwind"
-        attributes = f'"min-legal-vector-width"="{8 * self.machine.target.vector_bytes}"'
-        functions = [
-            f"define i32 @kernel_{number}{signature} {attributes} {{\n{body}\nret i32 0\n}}"
-            for body, number in numbers.items()
-        ]
         return Program(
             target=self.machine.target,
-            module=module_text(functions, declarations),
-            kernel_count=len(numbers),
+            module=module_text(self.functions, declarations),
+            kernel_count=len(self.functions),
             steps=steps,
             weights=placement.weights,
             weights_bytes=placement.weights_bytes,
@@ -186,9 +196,9 @@ class _Lowering:
         )
 
 
-def lower(graph: Graph, machine: Machine) -> Program:
+def lower(graph: Graph, machine: Machine, sink: KernelSink | None = None) -> Program:
     """The program for a verified graph, none of whose nodes is declined."""
-    lowering, graph = _Lowering(machine), graph.copy()
+    lowering, graph = _Lowering(machine, sink), graph.copy()
     for index, source in enumerate(graph.sources):
         lowering.placement.fix(source, Address("source", index))
     lowering.add_graph(graph)

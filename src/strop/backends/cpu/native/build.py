@@ -1,9 +1,11 @@
 """From a `Program` to what runs it: machine code, weights in one block, and a table."""
 
 import itertools
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
+from strop.backends.cpu.emit import module_text
 from strop.backends.cpu.native import codegen, system
 from strop.backends.cpu.native.entry import entry_routines
 from strop.backends.cpu.native.executable import CpuExecutable, Parts
@@ -13,10 +15,13 @@ from strop.backends.cpu.native.linker import link
 from strop.backends.cpu.native.process import MAX_THREADS, Process
 from strop.backends.cpu.native.records import JUMP, Base, Row, Table
 from strop.backends.cpu.native.routine import routines_text
-from strop.backends.cpu.program import SLACK, Address, Call, Jump, Program
+from strop.backends.cpu.program import SLACK, Address, Call, Jump, KernelSink, Program
+from strop.backends.cpu.targets import Target
 from strop.backends.cpu.targets.host import host_architecture
 from strop.backends.protocol import Step
 from strop.graph import Array, Dim, Expr
+
+_BATCH_CHARACTERS = 20_000
 
 
 def _base(program: Program, operand: Address) -> int:
@@ -82,29 +87,54 @@ def weights_of(program: Program) -> Array:
     return block
 
 
-def build(program: Program, threads: int = 1, states: int = 0) -> CpuExecutable:
-    """An executable for this machine. The last `states` of the program's sources are states."""
-    layout = layout_of(program, states)
-    if not layout.dims:
-        layout.bind({}, threads)  # Refuses a model that is too large, before anything is allocated.
-    kernels = codegen.split(codegen.tuned_for_host(program.module))
-    if Process.current is None:
-        architecture = host_architecture()
-        shared = routines_text([*executor_routines(architecture), *entry_routines(architecture)])
-        *objects, shared_object = codegen.compile_objects([*kernels, shared], program.target)
-        Process.get(link([shared_object]))
-    else:
-        objects = codegen.compile_objects(kernels, program.target)
-    assert Process.current is not None
+class _Batches:
+    """Takes kernels as they are generated, and hands them on in batches that are worth a module's overhead."""
+
+    def __init__(self, compiler: codegen.Compiler) -> None:
+        self.compiler = compiler
+        self.jobs: list[codegen.Job] = []
+        self._functions: list[str] = []
+        self._declarations: set[str] = set()
+
+    def add(self, function: str, declarations: Iterable[str]) -> None:
+        self._functions.append(function)
+        self._declarations.update(declarations)
+        if sum(map(len, self._functions)) >= _BATCH_CHARACTERS:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._functions:
+            self.jobs.append(
+                self.compiler.add(codegen.tuned_for_host(module_text(self._functions, self._declarations)))
+            )
+        self._functions, self._declarations = [], set()
+
+
+def build(lower: Callable[[KernelSink], Program], target: Target, threads: int, states: int) -> CpuExecutable:
+    """An executable for this process. LLVM compiles each kernel that `lower` hands over while it generates the next."""
+    threads = min(threads, MAX_THREADS)
+    with codegen.Compiler(target) as compiler:
+        shared, architecture = None, host_architecture()
+        if Process.current is None:
+            shared = compiler.add(routines_text([*executor_routines(architecture), *entry_routines(architecture)]))
+        kernels = _Batches(compiler)
+        program = lower(kernels.add)
+        kernels.flush()
+        layout = layout_of(program, states)
+        if not layout.dims:
+            layout.bind({}, threads)  # Refuses a model that is too large, before anything is allocated.
+        weights = weights_of(program)
+    process = Process.current if shared is None else Process.get(link([shared.data]))
+    assert process is not None
     calls = {row: step for row, step in enumerate(program.steps) if isinstance(step, Call)}
     steps = [Step(c.layers, "cpu", c.name, "", c.multiply_adds, c.bytes_moved, c.is_integer) for c in calls.values()]
     parts = Parts(
-        shared=Process.current.library.image,
-        kernels=link(objects),
+        shared=process.library.image,
+        kernels=link([job.data for job in kernels.jobs]),
         kernel_count=program.kernel_count,
-        weights=weights_of(program),
+        weights=weights,
         layout=layout,
-        threads=min(threads, MAX_THREADS),
+        threads=threads,
         sources=program.sources,
         outputs=program.outputs,
         states=states,

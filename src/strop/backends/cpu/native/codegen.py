@@ -2,12 +2,12 @@
 
 import ctypes
 import functools
-import re
 import sys
 import threading
+from collections import deque
 from collections.abc import Sequence
-from contextlib import ExitStack
-from typing import Any
+from contextlib import ExitStack, suppress
+from typing import Any, Self
 
 import llvmlite.binding as llvm
 
@@ -15,7 +15,6 @@ from strop.backends.cpu.native import system
 from strop.backends.cpu.targets import Target
 from strop.backends.cpu.targets.host import host_architecture
 
-_CHARACTERS_WORTH_A_THREAD = 30_000
 _MOST_THREADS = 8
 
 
@@ -49,48 +48,85 @@ def _parse(text: str, triple: str, machine: Any, cleanup: ExitStack) -> Any:
     return module
 
 
-def compile_objects(modules: Sequence[str], target: Target, triple: str | None = None) -> list[bytes]:
-    """An object file for each module, compiled side by side."""
-    triple = triple or elf_triple(target)
-    buffers: dict[int, Any] = {}
-    # llvmlite lets one thread into LLVM at a time, though modules that share no context or machine are independent.
-    emit = llvm.ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn
+class Job:
+    """A parsed module. `data` is its object file, once its `Compiler` has finished."""
 
-    def compile_one(index: int, machine: Any, module: Any) -> None:
-        buffers[index] = emit(machine, module, 1, ctypes.byref(ctypes.c_char_p()))
+    def __init__(self, text: str, target: Target, triple: str) -> None:
+        with ExitStack() as cleanup:
+            self._machine = cleanup.enter_context(_machine(target, triple))
+            self._module = _parse(text, triple, self._machine, cleanup)
+            self._cleanup = cleanup.pop_all()
+        self._buffer: Any = None
+        self.data = b""
 
-    with system.FORK_GATE, ExitStack() as cleanup:
+    def run(self) -> None:
+        # llvmlite lets one thread into LLVM at a time, though modules that share no context or machine are independent.
+        emit = llvm.ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn
+        self._buffer = emit(self._machine, self._module, 1, ctypes.byref(ctypes.c_char_p()))
+
+    @property
+    def has_run(self) -> bool:
+        return self._buffer is not None
+
+    def close(self) -> None:
+        if self._buffer:
+            self.data, self._buffer = _take(self._buffer), None
+        self._cleanup.close()
+
+
+class Compiler:
+    """Compiles modules on spare cores while Python generates more. The end of its `with` block waits for them all."""
+
+    def __init__(self, target: Target, triple: str | None = None) -> None:
+        self.target, self.triple = target, triple or elf_triple(target)
+        self._open: list[Job] = []
+        self._waiting: deque[Job] = deque()
+        self._threads: list[threading.Thread] = []
+        self._spare_cores = min(system.default_threads(), _MOST_THREADS) - 1
+
+    def __enter__(self) -> Self:
+        system.FORK_GATE.acquire()
+        return self
+
+    def add(self, module: str) -> Job:
         _initialize()
-        threads = []
-        for index, text in enumerate(modules):
-            machine = cleanup.enter_context(_machine(target, triple))
-            arguments = index, machine, _parse(text, triple, machine, cleanup)
-            threads.append(threading.Thread(target=compile_one, args=arguments))
-        _run_all(threads)
-        return [_take(buffers[index]) for index in range(len(modules))]
+        for job in [job for job in self._open if job.has_run]:
+            self._open.remove(job)
+            job.close()
+        self._open.append(job := Job(module, self.target, self.triple))
+        self._waiting.append(job)
+        self._threads = [thread for thread in self._threads if thread.is_alive()]
+        if len(self._threads) < self._spare_cores:
+            self._threads.append(threading.Thread(target=self._work))
+            with suppress(RuntimeError):  # The system has no thread to spare.
+                self._threads[-1].start()
+        return job
+
+    def _work(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._waiting.popleft().run()
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        try:
+            if error is None:
+                self._work()
+        finally:
+            self._waiting.clear()
+            try:
+                for thread in filter(threading.Thread.is_alive, self._threads):
+                    thread.join()
+                for job in self._open:  # Not after an interrupted wait: a thread may still be using one.
+                    job.close()
+            finally:
+                system.FORK_GATE.release()
 
 
-def _run_all(threads: list[threading.Thread]) -> None:
-    """Returns or raises only once no thread is at work, since what they work on is then freed."""
-    started = []
-    try:
-        for thread in threads[1:]:
-            try:
-                thread.start()
-                started.append(thread)
-            except RuntimeError:  # The system has no thread to spare.
-                thread.run()
-        threads[0].run()
-    finally:
-        interrupt = None
-        while started:
-            try:
-                started[-1].join()
-                started.pop()
-            except KeyboardInterrupt as error:
-                interrupt = error
-        if interrupt:
-            raise interrupt
+def compile_objects(modules: Sequence[str], target: Target, triple: str | None = None) -> list[bytes]:
+    """An object file for each module."""
+    with Compiler(target, triple) as compiler:
+        jobs = [compiler.add(module) for module in modules]
+    return [job.data for job in jobs]
 
 
 def _take(buffer: Any) -> bytes:
@@ -112,13 +148,3 @@ def tuned_for_host(module: str) -> str:
     """The module, scheduled for this very processor. That adds no instructions to the target's."""
     with system.FORK_GATE:
         return module.replace(" nounwind ", f' nounwind "tune-cpu"="{llvm.get_host_cpu_name()}" ')
-
-
-def split(module: str) -> list[str]:
-    """Modules of about equal size, one for each core that can be kept busy, from one of independent functions."""
-    declarations, *functions = re.split(r"^(?=define )", module, flags=re.MULTILINE)
-    count = min(len(functions), len(module) // _CHARACTERS_WORTH_A_THREAD, _MOST_THREADS)
-    parts = [declarations] * (min(count, system.default_threads()) if count > 1 else 1)
-    for function in sorted(functions, key=len, reverse=True):
-        parts[parts.index(min(parts, key=len))] += f"\n{function}"
-    return parts
