@@ -1,0 +1,92 @@
+"""Where tensors are placed, and branches, loops and state in the step table."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import strop
+from strop.backends.cpu.kernels.kernel import Machine
+from strop.backends.cpu.lower import lower
+from strop.backends.cpu.native.codegen import compile_objects
+from strop.backends.cpu.targets import TARGETS
+from strop.ops.control import If, While
+from strop.passes import optimize
+from strop.plan.memory import Buffer, plan_arena
+from tests.cpu.layer_cases import FAMILIES, draw
+
+
+def on_both_backends(graph):
+    native = strop.compile(graph, backends=["cpu"])
+    return native, strop.compile(graph, backends=["reference"])
+
+
+def subgraph(values, body):
+    g = strop.Builder()
+    return g.build(body(g, *(g.input(str(at), value.type) for at, value in enumerate(values))))
+
+
+@pytest.mark.parametrize("condition", [True, False])
+def test_branch_runs_natively(condition):
+    g = strop.Builder()
+    test, x = g.input("test", (), bool), g.input("x", ("n", 5))
+    first, second = subgraph([x], lambda g, x: g.mul(x, 3.0)), subgraph([x], lambda g, x: x)
+    native, _ = on_both_backends(g.build(g.add(g.apply(If(first, second), test, x), x)))
+    data = np.arange(10, dtype=np.float32).reshape(2, 5)
+    np.testing.assert_array_equal(native(np.array(condition), data), data * (4 if condition else 2))
+
+
+@pytest.mark.parametrize("turns", [0, 1, 7])
+def test_loop_swaps_its_variables_and_keeps_what_it_reads(turns):
+    g = strop.Builder()
+    count, a, b = g.input("count", (), np.int32), g.input("a", (40,)), g.input("b", (40,))
+    operands = [count, a, b, g.softmax(a)]
+    goes_on = subgraph(operands, lambda g, n, a, b, fixed: g.elementwise("greater", n, 0))
+    body = subgraph(operands, lambda g, n, a, b, fixed: [g.sub(n, 1), g.softmax(g.softmax(g.add(b, fixed))), a])
+    native, reference = on_both_backends(g.build(g.apply_all(While(goes_on, body), operands)[1:]))
+    arrays = np.int32(turns), *np.random.default_rng(0).standard_normal((2, 40), np.float32)
+    np.testing.assert_allclose(native(*arrays), reference(*arrays), rtol=1e-5)
+
+
+def test_state_is_overwritten_only_after_it_is_read():
+    g = strop.Builder()
+    x, window = g.input("x", (2,)), g.state(g.constant(np.zeros(6, np.float32)))
+    window.next = g.concat([g.narrow(window.current, 0, 2, 4), x], 0)
+    native, _ = on_both_backends(g.build(window.current))
+    seen = [native(np.full(2, step, np.float32)).tolist() for step in (1, 2, 3)]
+    assert seen == [[0] * 6, [0, 0, 0, 0, 1, 1], [0, 0, 1, 1, 2, 2]]
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 5000), st.integers(0, 12), st.integers(0, 5), st.integers(0, 9000)), max_size=25)
+)
+def test_buffers_alive_together_never_overlap_at_any_size(drawn):
+    buffers = [Buffer(size, first, first + length) for size, first, length, _ in drawn]
+    sizes = [actual for *_, actual in drawn]
+    offsets, total = plan_arena(buffers, 64).place(sizes)
+    for step in range(18):
+        alive = sorted(
+            (offsets[at], sizes[at]) for at, b in enumerate(buffers) if b.first <= step <= b.last and sizes[at]
+        )
+        limits = [*(start for start, _ in alive[1:]), total]
+        assert all(start % 64 == 0 and start + size <= end for (start, size), end in zip(alive, limits, strict=False))
+
+
+@pytest.mark.zoo
+@pytest.mark.parametrize(
+    "name", ["mobilenet_v2_1.0_224_uint8", "ssd_mobilenet_v3_int8", "deeplabv3_257_fp32", "blazeface_short_fp16"]
+)
+def test_arena_is_close_to_the_live_tensors(zoo, name):
+    graph = strop.read(zoo(f"{name}.tflite"))
+    arena = lower(optimize(graph), Machine(TARGETS["avx2"], 2)).arena
+    sizes = [buffer.size for buffer in arena.buffers]
+    peak = max(sum(b.size for b in arena.buffers if b.first <= start.first <= b.last) for start in arena.buffers)
+    assert arena.place(sizes)[1] <= 1.2 * peak
+
+
+@pytest.mark.parametrize("name", ["avx2-vnni", "avx512", "avx512-vnni"])
+def test_real_instructions_compile(name):
+    """These targets may otherwise be tested only through portable instructions."""
+    target = TARGETS[name]
+    modules = [lower(draw(family, seed)[0], Machine(target)).module for family in FAMILIES for seed in (0, 1)]
+    assert all(code.startswith(b"\x7fELF") for code in compile_objects(modules, target))
