@@ -33,6 +33,10 @@ def command(
     graph = read_model(model_path, model_format, inputs or (), words(shapes, ":"), outputs or ()).graph
     if output_path.exists() and output_path.samefile(locate(model_path)):
         raise InputError(f"{output_path} is the model itself: name another file to write")
+    # The writer keeps ids only if they rise, and Arm NN's users know tensors by id rather than by place.
+    for side, ids in graph.metadata["binding_ids"].items():
+        values = getattr(graph, side)
+        setattr(graph, side, {name: values[name] for name in sorted(values, key=ids.__getitem__)})
     replace_file(output_path, write(graph))
 
 
