@@ -6,6 +6,7 @@ import pytest
 import strop
 from strop.formats.onnx.writer import write
 from strop.graph import StropError
+from strop.graph.evaluate import bind_shapes, check_conditions
 from tests.onnx_format.support import assert_alike, check, f32, load, model, normal, oracle
 
 SIZE = "shape = Shape(x) n = Gather(shape, first)"
@@ -72,6 +73,12 @@ def test_a_free_size_may_be_one_and_broadcast(names):
     check(data, {"x": normal(3), "z": normal(3)}, {"x": normal(1), "z": normal(4)})
     with pytest.raises(StropError):
         load(data)(normal(2), normal(3))
+
+
+@pytest.mark.parametrize("last", ["y = Mul(x, kept)", "shape = Shape(kept) y = Expand(x, shape)"])
+def test_a_free_size_of_one_broadcasts_against_a_size_from_data(last):
+    data = model(f"(float[n] x, bool[4] keep) => (y) {{ kept = Compress(all, keep) {last} }}", all=normal(4))
+    check(data, *({"x": normal(n), "keep": np.array([True, False, True, True])} for n in (3, 1)))
 
 
 def test_ranks_and_attributes_that_only_a_call_tells():
@@ -157,3 +164,24 @@ def test_functions_with_attributes_defaults_and_absent_inputs():
             once = local.Leaky <slope: float = @outer> (x, low) y = local.Leaky(once) }"""
     text = "(float[n] x) => (float[n] y) { y = local.Twice <outer=0.1> (x, low) }"
     check(model(text, functions=functions, low=f32(-0.05)), *vectors(9))
+
+
+@pytest.mark.zoo
+@pytest.mark.parametrize(
+    ("name", "sizes_from_data", "shapes"),
+    [
+        ("minilm_l6_fp32", 0, [[(1, 1)] * 3, [(3, 512)] * 3]),
+        ("ppocr_v4_det", 0, [[(1, 3, 32, 32)], [(2, 3, 640, 96)]]),
+        ("magika", 0, [[(1, 2048)], [(9, 2048)]]),
+        ("silero_vad", 0, [[(1, 576), (2, 1, 128), ()], [(4, 288), (2, 4, 128), ()]]),
+        ("piper_ljspeech_medium", 1, [[(1, 5), (1,), (3,)], [(2, 300), (2,), (3,)]]),
+    ],
+)
+def test_one_graph_serves_all_shapes_of_a_real_model(zoo, name, sizes_from_data, shapes):
+    graph = strop.read(zoo(f"{name}.onnx"))
+    assert not graph.is_deferred
+    assert sum(node.op.name == "BindSizes" for node in graph.walk()) == sizes_from_data
+    for call in shapes:
+        bindings = {}
+        bind_shapes(graph.inputs.values(), map(np.empty, call), bindings)
+        check_conditions(graph.conditions, bindings)

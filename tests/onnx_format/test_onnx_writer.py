@@ -69,9 +69,7 @@ def test_a_quantized_network_runs_as_integer_kernels(dtype, tmp_path):
         return Encoding(dtype, Quantization(scale, middle + 3))
 
     def weights(*shape):
-        return g.constant(
-            normal(*shape, dtype="i1") // 2, None, Quantization(np.linspace(0.002, 0.004, shape[0]), 0, 0)
-        )
+        return g.constant(normal(*shape, dtype="i1"), None, Quantization(np.linspace(0.002, 0.004, shape[0]), 0, 0))
 
     x = g.input("x", ["batch", 8, 8, 3], dtype, stored(0.02).quantization)
     first = g.conv(x, weights(8, 3, 3, 3), g.constant(normal(8)), strides=2, padding="same", out=stored(0.05))

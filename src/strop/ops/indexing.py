@@ -31,7 +31,7 @@ def _check_elements(x: TensorType, indices: TensorType, axis: int) -> None:
 
 
 def _element_places(x: Array, indices: Array, axis: int) -> tuple[Array, ...]:
-    places = list(np.indices(indices.shape, sparse=True))
+    places: list[Array] = list(np.indices(indices.shape, sparse=True))
     places[axis] = checked_indices(indices, x.shape[axis])
     return tuple(places)
 

@@ -145,7 +145,7 @@ class Tracer:
         if is_real:
             return _each(functools.partial(_on_ratios, op.function), *inputs)
         if op.function == "clip":
-            return _each(functools.partial(_clipped, *op.parameters), *inputs)
+            return _each(functools.partial(_clipped, op.parameters[0], op.parameters[1]), *inputs)
         return _each(lambda *sizes: op.symbolic(*(np.array(size, object) for size in sizes)).item(), *inputs)
 
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Protocol, runtime_checkable
 
 import numpy as np
 
 from strop.formats.base import contents
 from strop.formats.onnx.arithmetic import Tracer, is_small
-from strop.graph import Dim, ModelError, TensorType, Value
+from strop.graph import Dim, Graph, ModelError, TensorType, Value
 from strop.graph.conditions import Condition
 from strop.graph.dims import bounds, evaluate, symbols_of
 from strop.ops import Builder
@@ -128,7 +128,23 @@ class OnnxBuilder(Builder):
 
     def guess(self, left: Dim, right: Dim, *, exact: bool = False) -> None:
         """Assume `left >= right`, or equality. A call that breaks this has the model read again for its shapes."""
-        self.root.conditions[Condition(left, right, exact, "a size")] = None
+        self.root.conditions.setdefault(Condition(left, right, exact, "a size"))
+
+    def allow_stretching(self) -> None:
+        """Have the model read again when an input's size is 1 and broadcasts, where no check at the call would tell.
+
+        Those are the sizes broadcast in a subgraph, and those broadcast against a size that depends on data.
+        """
+        for condition in [condition for condition in self.conditions if "broadcast" in condition.what]:
+            given = [side for side in (condition.left, condition.right) if not self.depends_on_data(side)]
+            if len(given) == 2:
+                self.guess(*given, exact=True)
+            elif given and bounds(given[0])[0] <= 1 < bounds(given[0])[1]:
+                self.guess(given[0], 2)
+
+    def build(self, outputs: Value | Sequence[Value] | Mapping[str, Value]) -> Graph:
+        self.allow_stretching()
+        return super().build(outputs)
 
     def is_negative(self, size: Dim) -> bool | None:
         """Proven, or guessed from large inputs; None if data decide."""

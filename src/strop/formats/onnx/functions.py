@@ -28,7 +28,7 @@ def standard_schema(node: NodeProto, opsets: Mapping[str, int]) -> Any:
     version = min(max(opsets.get(domain, 1), 1), defs.onnx_opset_version())
     if not defs.has(node.op_type, version, domain):
         return None
-    schema = defs.get_schema(node.op_type, version, domain)
+    schema: Any = defs.get_schema(node.op_type, version, domain)
     return schema if schema.has_function or schema.has_context_dependent_function else None
 
 
@@ -62,7 +62,7 @@ def standard_function(
         names = [f"input{at}" if value else "" for at, value in enumerate(inputs)]
         call = helper.make_node(node.op_type, names, node.output)
         call.attribute.extend(
-            helper.make_attribute(name, item, attr_type=int(schema.attributes[name].type))  # type: ignore[arg-type]
+            helper.make_attribute(name, item, attr_type=int(schema.attributes[name].type))
             for name, item in attributes.items()
         )
         version = min(schema.context_dependent_function_opset_versions)

@@ -8,8 +8,9 @@ import numpy as np
 from google.protobuf import text_format
 from onnx import GraphProto, ModelProto, SparseTensorProto, TensorProto, helper, numpy_helper
 
-from strop.formats.detect import fields, is_text, nested
+from strop.formats.detect import is_text
 from strop.formats.source import Source
+from strop.formats.wire import fields, nested
 from strop.graph import Array, ModelError, TensorType, UnsupportedError, Value
 from strop.graph.verify import check_type
 

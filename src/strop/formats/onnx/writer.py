@@ -38,10 +38,12 @@ def write(graph: Graph) -> bytes:
     constants = {name: array for name, array in file.constants.items() if name in needed}
     if (size := sum(array.nbytes for array in constants.values())) > _LARGEST_FILE:
         raise UnsupportedError(f"the weights take {size:,} bytes, and an .onnx file holds {_LARGEST_FILE:,}")
-    borders = ([describe(name, x.dtype, x.shape) for name, x in side.items()] for side in (graph.inputs, graph.outputs))
+    inputs, outputs = (
+        [describe(name, x.dtype, x.shape) for name, x in side.items()] for side in (graph.inputs, graph.outputs)
+    )
     opsets = [helper.make_opsetid("", OPSET)]
     model = helper.make_model(
-        helper.make_graph(nodes, "main", *borders),
+        helper.make_graph(nodes, "main", inputs, outputs),
         opset_imports=opsets,
         ir_version=helper.find_min_ir_version_for(opsets),
         producer_name="strop",

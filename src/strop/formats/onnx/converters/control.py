@@ -17,6 +17,8 @@ from strop.ops.control import If, While
 from strop.ops.elementwise import Elementwise
 from strop.ops.loops import Fail, StackingLoop
 
+_MOST_UNROLLED = 10_000
+
 Step = Callable[[OnnxBuilder, Sequence[Value]], list[Value]]
 
 
@@ -37,11 +39,6 @@ def _blaming(child: OnnxBuilder, operands: Sequence[Value]) -> Iterator[None]:
 def _subgraph(
     child: OnnxBuilder, formal: Sequence[Value], captured: Sequence[Value], outputs: Sequence[Value]
 ) -> Graph:
-    assert child.parent is not None
-    for condition in child.conditions:
-        sides = condition.left, condition.right
-        if "broadcast" in condition.what and not child.depends_on_data(*sides):
-            child.guess(*sides, exact=True)  # Either may be 1, and then the model must be read again.
     inputs = [*formal, *(child.captures.get(value) or Value(value.type) for value in captured)]
     child.inputs = {f"input_{at}": value for at, value in enumerate(inputs)}
     return child.build({f"output_{at}": value for at, value in enumerate(outputs)})
@@ -104,7 +101,8 @@ def _settled_body(
     g: OnnxBuilder, step: Step, initial: Sequence[Value]
 ) -> tuple[OnnxBuilder, list[Value], list[Value], list[Expr]]:
     """The body's builder, inputs and outputs, with a new symbol for each size that an iteration changes."""
-    types, varying = [value.type for value in initial], []
+    types = [value.type for value in initial]
+    varying: list[Expr] = []
     while True:
         child, formal = OnnxBuilder(g), [Value(tensor) for tensor in types]
         with _blaming(child, initial):
@@ -161,11 +159,14 @@ def _unrolled(
     """A loop that carries sequences, whose lengths must be known."""
     if limit is None and proceed is None:
         raise ModelError("it never ends")
-    rows, flag = [], proceed or g.constant(True)
-    (count,) = g.integers(limit, "the trip count of a loop over sequences") or [np.inf]
+    rows: list[list[Value]] = []
+    flag = proceed or g.constant(True)
+    (count,) = g.integers(limit, "the trip count of a loop over sequences") or [_MOST_UNROLLED + 1]
     while len(rows) < count and (proceed is None or g.integers(flag, "the condition of a loop over sequences")[0]):
         flag, *results = body(g, [g.constant(len(rows), np.int64), flag, *carried])
         carried = results[: len(carried)]
+        if len(rows) >= _MOST_UNROLLED:
+            raise ModelError(f"a loop over sequences is past the limit of {_MOST_UNROLLED:,} iterations")
         rows.append(results[len(carried) :])
     return [*carried, *(rearrange.stack(g, parts, 0) for parts in zip(*rows, strict=True))]
 

@@ -112,12 +112,12 @@ def is_inf(g: OnnxBuilder, x: Value, *, detect_negative: int = 1, detect_positiv
 @converts("Clip")
 def clip(g: OnnxBuilder, x: Value, min: Value | None = None, max: Value | None = None) -> Value:
     limits = [limit and g.cast(g.reshape(limit, ()), x.encoding.decoded) for limit in (min, max)]
-    numbers = [
+    numbers: list[Any] = [
         default if limit is None else None if limit.constant is None else limit.constant.item()
         for limit, default in zip(limits, (-np.inf, np.inf), strict=True)
     ]
     if None not in numbers and not np.isnan(numbers).any():
-        return g.clip(x, *numbers)  # type: ignore[arg-type]
+        return g.clip(x, *numbers)
     for function, limit in zip(("maximum", "minimum"), limits, strict=True):
         x = g.elementwise(function, x, limit) if limit else x
     return x

@@ -164,7 +164,9 @@ def expand(g: OnnxBuilder, x: Value, shape: Value) -> Value:
     wanted = list(g.lengths(shape))
     for axis in range(-min(x.rank, len(wanted)), 0):
         size = x.shape[axis]
-        if size != 1 and g.depends_on_data(wanted[axis]) and isinstance(size, int):
+        if size != 1 and g.depends_on_data(wanted[axis]) and not g.depends_on_data(size):
+            if isinstance(size, Expr):
+                g.guess(size, 2)
             same((wanted[axis] - 1) * (wanted[axis] - size), 0, f"a size to expand {size} to, and 1 or {size},")
             wanted[axis] = size
     return g.broadcast(x, wanted)

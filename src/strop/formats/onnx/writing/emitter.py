@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 from onnx import NodeProto, helper
 
 from strop.formats.onnx.converters.elementwise import UNARY
-from strop.graph import Array, Dim, Expr, Shape, UnsupportedError
+from strop.graph import Array, Dim, Encoding, Expr, Shape, UnsupportedError
 from strop.graph.dims import Call, Symbol, bounds, is_static
 
 UNARY_KINDS = {function: kind for kind, function in UNARY.items() if "." not in kind and kind != "Log1p"}
@@ -194,7 +194,7 @@ class Emitter:
     def cast(self, x: Term, dtype: DTypeLike) -> Term:
         target = np.dtype(dtype)
         if self.is_float(x) and target.kind in "iu" and target.itemsize < 4:  # ONNX does not saturate.
-            x = self.math("Clip", self.where(x == x, x, 0), np.iinfo(target).min, np.iinfo(target).max)
+            x = self.math("Clip", self.where(x == x, x, 0), *Encoding(target).code_range)
         return x if x.dtype == target else self.op("Cast", x, dtype=target, to=type_code(target))
 
     def is_float(self, x: Term) -> bool:

@@ -89,7 +89,8 @@ def conv(w: Scope, node: Node, op: Conv, x: Value, weights: Value, *_: Value) ->
         w.put(padded, w.pad(data, (*_UNPADDED, *op.pads)), order)
         data = w.get(padded, order)
     window = weights.shape[1:-1]
-    attributes = _placing(op, op.pads if is_fixed else None) | {"group": op.groups}
+    attributes = _placing(op, op.pads if is_fixed else None)
+    attributes["group"] = op.groups
     attributes["kernel_shape"] = window if is_static(window) else None
     if _is_narrow(node):
         y = _add_per_channel(w, w.op("ConvInteger", data, kernel, dtype=np.int32, **attributes), bias, x.rank)

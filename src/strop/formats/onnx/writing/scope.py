@@ -96,7 +96,9 @@ class Scope(Emitter):
             array = value.constant[(None,) * added].transpose(order) if order else value.constant
             if real and value.quantization and value.dtype not in (np.int8, np.uint8, np.int16, np.uint16, np.int32):
                 return self.constant(encoding.decode(value.constant)[(None,) * added].transpose(order))
-            stored = self.file.constant(array, value.name)
+            if real and _written(encoding) != encoding:
+                array, encoding = array.view(np.uint8) ^ 128, _written(encoding)
+            stored = self.file.constant(np.asarray(array), value.name)
             return self._decoded(stored, encoding, order, added) if real else stored
         if (order, False) in forms:
             decoded = self._decoded(forms[order, False], encoding, order, added)
@@ -194,7 +196,10 @@ def is_paired(value: Value) -> bool:
 
 
 def _written(encoding: Encoding) -> Encoding:
-    """Inner int8 tensors are written as uint8, for which ONNX Runtime has integer kernels on every CPU."""
+    """Inner int8 tensors are written as uint8.
+
+    On x86, ONNX Runtime runs many int8 layers in floats, and without VNNI it saturates sums over int8 weights.
+    """
     old = encoding.quantization
     if old is None or encoding.dtype != np.int8:
         return encoding

@@ -156,8 +156,11 @@ def pad(w: Scope, node: Node, op: movement.Pad, x: Value, fill: Value | None = N
     order = w.order_of(x)
     term = _movable(w, x, order)
     if op.mode != "symmetric":
-        value = 0 if fill is None else _movable(w, fill) if fill.constant is None else fill.constant
-        value = fill.encoding.decode(value) if fill and fill.constant is not None and term.dtype != x.dtype else value
+        value: Any = 0
+        if fill and fill.constant is not None:
+            value = fill.constant if term.dtype == x.dtype else fill.encoding.decode(fill.constant)
+        elif fill:
+            value = _movable(w, fill)
         _put_moved(w, node, w.pad(term, [op.pads[axis] for axis in order], value, op.mode), order)
         return
     for at, axis in enumerate(order):
