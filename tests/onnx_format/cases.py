@@ -110,6 +110,12 @@ MICROSOFT = [
         outputs=3,
     ),
     microsoft("QAttention", CODES[0], MATRIX, normal(9), Q[0], f32(0.002), None, Q[1], ZERO, num_heads=1),
+    microsoft(
+        "QEmbedLayerNormalization",
+        *(MASK * 2, MASK, *(normal(*n, 8, dtype="u1") for n in ((3,), (9,), (2,), (), ())), MASK),
+        *(*[Q[0]] * 5, *[Q[1]] * 5),
+        outputs=2,
+    ),
     microsoft("DynamicQuantizeMatMul", IMAGE, MATRIX, COLUMN_SCALES, np.ones(9, "i1"), normal(9)),
     microsoft("MatMulIntegerToFloat", CODES, MATRIX, Q[0], COLUMN_SCALES, Q[1], None, normal(9)),
     microsoft(

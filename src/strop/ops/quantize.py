@@ -66,7 +66,7 @@ def constant_encoding(dtype: DTypeLike, scale: Value, zero_point: Value | None, 
     return Encoding(dtype, Quantization(np.resize(scales, max(scales.size, zeros.size)), zeros, axis))
 
 
-def _spread(g: Builder, operand: Value, x: Value, axis: int, block: int) -> Value:
+def spread(g: Builder, operand: Value, x: Value, axis: int, block: int) -> Value:
     """A scale or zero point, shaped to broadcast against `x`."""
     if operand.type.size == 1:
         return g.reshape(operand, ())
@@ -113,7 +113,7 @@ def quantize(
         codes = g.reinterpret(g.convert(x, encoding), Encoding(dtype))
     else:
         operands = g.cast(scale, _FLOAT32), zero_point or g.constant(0, dtype)
-        codes = g.apply(Quantize(), x, *(_spread(g, operand, x, axis, block) for operand in operands))
+        codes = g.apply(Quantize(), x, *(spread(g, operand, x, axis, block) for operand in operands))
     return codes if limits is None else g.clip(codes, *limits)
 
 
@@ -124,7 +124,7 @@ def dequantize(
     if encoding := _typed(codes.dtype, codes, scale, zero_point, axis, block):
         return g.convert(g.reinterpret(codes, encoding), _FLOAT32)
     operands = g.cast(scale, _FLOAT32), zero_point or g.constant(0, codes.dtype)
-    return g.apply(Dequantize(), codes, *(_spread(g, operand, codes, axis, block) for operand in operands))
+    return g.apply(Dequantize(), codes, *(spread(g, operand, codes, axis, block) for operand in operands))
 
 
 def quantize_dynamically(

@@ -79,10 +79,17 @@ def softmax(g: Rewriter, node: Node, x: Value, exponential: Node, total: Any) ->
     return g.softmax(x, total.op.axes[0]) if total.op.function == "sum" and len(total.op.axes) == 1 else None
 
 
+@rule(Match("sub", "x", Match("log", Match(Reduce, _EXPONENTIAL, name="total"))))
+def log_softmax(g: Rewriter, node: Node, x: Value, exponential: Node, total: Any) -> Value | None:
+    """x - log(sum(exp(x)))"""
+    is_one_sum = total.op.function == "sum" and len(total.op.axes) == 1
+    return g.softmax(x, total.op.axes[0], log=True) if is_one_sum else None
+
+
 @rule(Match(Softmax, Match("sub", "x", Match(Reduce, "x", name="peak", shared=True))))
 def drop_softmax_shift(g: Rewriter, node: Any, x: Value, peak: Node) -> Value | None:
     """A softmax subtracts the maximum itself."""
     return g.repeat(node, x) if peak.op == Reduce("max", (node.op.axis,)) else None
 
 
-RULES = (sum_as_mean, rms_norm, layer_norm, layer_norm_by_moments, softmax, drop_softmax_shift)
+RULES = (sum_as_mean, rms_norm, layer_norm, layer_norm_by_moments, softmax, log_softmax, drop_softmax_shift)

@@ -10,6 +10,7 @@ import numpy as np
 
 from strop.formats.onnx.builder import OnnxBuilder
 from strop.formats.onnx.converters import linear, reduction, windows
+from strop.formats.onnx.converters.normalization import embed_layer_normalization
 from strop.formats.onnx.converters.windows import ConvWindow, PoolWindow
 from strop.formats.onnx.registry import Ints, check_plain, converts, one_of
 from strop.formats.onnx.tensors import Widened, dtype_of, holding_dtype, narrow_range, type_name
@@ -61,7 +62,7 @@ def dequantize_linear(
 ) -> Value:
     x, scale = _plain(x), _plain(scale)
     if x.encoding.is_real:  # Small floats, which have no zero point.
-        real = g.mul(x, quantize._spread(g, g.cast(scale, x.dtype), x, axis, block_size))
+        real = g.mul(x, quantize.spread(g, g.cast(scale, x.dtype), x, axis, block_size))
     else:
         real = quantize.dequantize(g, x, scale, zero_point and _plain(zero_point), axis=axis, block=block_size)
     return g.cast(real, dtype_of(output_dtype) if output_dtype else scale.dtype)
@@ -297,6 +298,18 @@ def qlinear_average_pool(
 ) -> Value:
     layer = partial(windows.average_pool, g, window=window, count_include_pad=count_include_pad)
     return _qlinear(g, partial(_layout, g, channels_last, layer), *operands)
+
+
+@converts("com.microsoft.QEmbedLayerNormalization")
+def quantized_embed_layer_normalization(
+    g: OnnxBuilder, tokens: Value, segments: Value | None = None, *operands: Value, epsilon: float = 1e-12
+) -> list[Value]:
+    codes, mask, scales, zeros = operands[:5], operands[5], operands[6:11], operands[11:]
+    words, positions, types, gain, bias = (
+        table and quantize.dequantize(g, table, scale, zero)
+        for table, scale, zero in zip(codes, scales, zeros, strict=True)
+    )
+    return embed_layer_normalization(g, tokens, segments, words, positions, types, gain, bias, mask, epsilon=epsilon)
 
 
 @converts("com.microsoft.NhwcMaxPool")
