@@ -44,7 +44,6 @@ class Executable(Protocol):
         ...
 
 
-@runtime_checkable
 class Timed(Protocol):
     """An executable that can time its own steps. Without this, the profiler shares a run's time out evenly."""
 

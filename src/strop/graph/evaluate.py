@@ -1,6 +1,6 @@
 """Running nodes and graphs by their operators' NumPy meaning."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -42,7 +42,12 @@ def evaluate_node(node: Node, arrays: Sequence[Array], bindings: Bindings) -> li
     return results
 
 
-def evaluate_graph(graph: Graph, sources: Sequence[Array], bindings: Bindings | None = None) -> list[Array]:
+def evaluate_graph(
+    graph: Graph,
+    sources: Sequence[Array],
+    bindings: Bindings | None = None,
+    run_node: Callable[[Node, Sequence[Array], Bindings], list[Array]] = evaluate_node,
+) -> list[Array]:
     """`graph.results` from arrays for `graph.sources`. They may be views of the sources or of constants."""
     bindings = {} if bindings is None else bindings
     bind_shapes(graph.sources, sources, bindings)
@@ -55,7 +60,7 @@ def evaluate_graph(graph: Graph, sources: Sequence[Array], bindings: Bindings | 
         return [live[value] if value.constant is None else value.constant for value in values]
 
     for node in graph.nodes:
-        live.update(zip(node.outputs, evaluate_node(node, fetch(node.inputs), bindings), strict=True))
+        live.update(zip(node.outputs, run_node(node, fetch(node.inputs), bindings), strict=True))
         if node.op.defines:
             check_conditions(graph.conditions, bindings)
         for value in node.inputs:

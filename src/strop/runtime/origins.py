@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import hashlib
 import os
 import time
@@ -19,10 +20,16 @@ from strop.runtime.compiled import Compiled, Settings
 if TYPE_CHECKING:
     from strop.formats.source import ReadOptions, SourceLike
 
+_BYTES_WORTH_COLLECTING = 2**23
+
 NamedShapes = Mapping[str, tuple[int, ...]]
 
 
 class Origin(Protocol):
+    def graph(self, shapes: NamedShapes, values: Mapping[str, Array]) -> Graph:
+        """The graph that `compile` compiles."""
+        ...
+
     def compile(self, settings: Settings, shapes: NamedShapes, values: Mapping[str, Array]) -> Compiled:
         """The model for these inputs' shapes and contents; with none, the general one."""
         ...
@@ -39,16 +46,19 @@ def _compile(graph: Graph, settings: Settings) -> Compiled:
 
 class GraphOrigin:
     def __init__(self, graph: Graph) -> None:
-        self.graph = graph.copy()  # The caller may go on editing its own.
+        self._graph = graph.copy()  # The caller may go on editing its own.
 
     def compile(self, settings: Settings, shapes: NamedShapes, values: Mapping[str, Array]) -> Compiled:
-        graph = self.graph
+        return _compile(self.graph(shapes, values), settings)
+
+    def graph(self, shapes: NamedShapes, values: Mapping[str, Array]) -> Graph:
+        graph = self._graph
         if shapes and graph.specialize is not None:
             graph = graph.specialize(dict(shapes), dict(values))
         elif shapes:
             pairs = (pair for name, x in graph.inputs.items() for pair in zip(x.shape, shapes[name], strict=True))
             graph = graph.copy({dim.name: size for dim, size in pairs if isinstance(dim, Expr) and dim.name})
-        return _compile(graph, settings)
+        return graph
 
 
 class FileOrigin:
@@ -95,9 +105,9 @@ class FileOrigin:
     def compile(self, settings: Settings, shapes: NamedShapes, values: Mapping[str, Array]) -> Compiled:
         from strop.formats.source import caffe_neighbours
 
-        options = replace(self.options, shapes={**self.options.shapes, **shapes}, values=values)
+        options = self._options(shapes, values)
         if not (self.use_cache and settings.is_portable):
-            return _compile(self._read(options), settings)
+            return self._compile_afresh(options, settings)[0]
         contents = {name: hashlib.sha256(array.tobytes()).hexdigest() for name, array in values.items()}
         described = self._digest, replace(options, values={}), contents, settings.backends, settings.options
         # Which other files a model reads depends on where it is, so only one that stands alone is found anywhere.
@@ -108,15 +118,30 @@ class FileOrigin:
             if companions == (self._companions or self._companion_digests(companions)):
                 self._companions = companions
                 return compiled
+        compiled, may_be_kept = self._compile_afresh(options, settings)
+        if may_be_kept:
+            stands_alone = not self._companions and compiled.metadata["format"] != "caffe"
+            cache.store(anywhere if stands_alone else here, (self._companions, compiled))
+        return compiled
+
+    def _compile_afresh(self, options: ReadOptions, settings: Settings) -> tuple[Compiled, bool]:
+        """Also tells whether the result may be kept: what a custom operator gives is up to whoever registers it."""
         from strop.ops.custom import Custom
 
         graph = self._read(options)
-        compiled = _compile(graph, settings)
-        # What a custom operator gives is up to the program that registers it.
-        if not any(isinstance(node.op, Custom) for node in graph.walk()):
-            stands_alone = not self._companions and graph.metadata["format"] != "caffe"
-            cache.store(anywhere if stands_alone else here, (self._companions, compiled))
-        return compiled
+        compiled, nodes = _compile(graph, settings), list(graph.walk())
+        may_be_kept = not any(isinstance(node.op, Custom) for node in nodes)
+        weights = sum(value.constant.nbytes for node in nodes for value in node.inputs if value.constant is not None)
+        del graph, nodes
+        if weights > _BYTES_WORTH_COLLECTING:
+            gc.collect()  # Graphs have cycles, and a process that only serves calls might never free their weights.
+        return compiled, may_be_kept
+
+    def _options(self, shapes: NamedShapes, values: Mapping[str, Array]) -> ReadOptions:
+        return replace(self.options, shapes={**self.options.shapes, **shapes}, values=values)
+
+    def graph(self, shapes: NamedShapes, values: Mapping[str, Array]) -> Graph:
+        return self._read(self._options(shapes, values))
 
     def _read(self, options: ReadOptions) -> Graph:
         from strop.formats import read_source

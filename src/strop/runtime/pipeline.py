@@ -6,7 +6,7 @@ import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -25,8 +25,8 @@ def run(executable: Executable, sources: Sequence[Array], bindings: Bindings, se
     """Run an executable, and add each step's time to `seconds` if that is given."""
     if seconds is None:
         return executable.run(sources, bindings)
-    if isinstance(executable, Timed):
-        return executable.time(sources, bindings, seconds)
+    if hasattr(executable, "time"):  # `isinstance` with a protocol would take longer than a small step.
+        return cast(Timed, executable).time(sources, bindings, seconds)
     start = time.perf_counter()
     results = executable.run(sources, bindings)
     seconds += (time.perf_counter() - start) / max(len(seconds), 1)
