@@ -101,6 +101,43 @@ def _rows() -> Iterator[Case]:
         yield Case("top k", "y, at = TopK(x, k)", x, {"k": np.array([min(shape[1], 10)])})
 
 
+def _between_convolutions() -> Iterator[Case]:
+    """Layers as they lie in a network: here between cheap ones, so that each engine keeps its own layout."""
+    for shape in ((1, 32, 8, 8), (1, 128, 64, 64), (2, 96, 29, 31)):
+        channels = shape[1]
+        shuffle = "a = Reshape(x, split) b = Transpose<perm=[0,2,1,3,4]>(a) z = Reshape(b, whole)"
+        groups = "a = Reshape(x, groups) b = InstanceNormalization(a, ones, zeros) c = Reshape(b, whole)"
+        layers = {
+            "instance norm": "z = InstanceNormalization(x, w, w)",
+            "group norm": "z = GroupNormalization<num_groups=32>(x, w, w)",
+            "exported group norm": f"{groups} d = Mul(c, gains) z = Add(d, gains)",
+            "l2 norm": "z = LpNormalization<axis=1>(x)",
+            "response norm": "z = LRN<size=5>(x)",
+            "channel softmax": "z = Softmax<axis=1>(x)",
+            "channel shuffle": shuffle,
+            "pixel shuffle": 'z = DepthToSpace<blocksize=2, mode="CRD">(x)',
+            "gated unit": "a, b = Split<axis=1, num_outputs=2>(x) c = Sigmoid(b) z = Mul(a, c)",
+            "upsample": 'z = Resize<mode="linear">(x, "", scales)',
+        }
+        constants = {
+            "w": (channels,),
+            "gains": (channels, 1, 1),
+            "scales": _floats(1, 1, 2, 2),
+            "whole": np.array(shape),
+        }
+        constants |= {"split": np.array([shape[0], 2, -1, *shape[2:]]), "groups": np.array([shape[0], 32, -1])}
+        constants |= {"ones": np.ones(32, np.float32), "zeros": np.zeros(32, np.float32)}
+        pool = "MaxPool<kernel_shape=[2,2], strides=[2,2]>"
+        for family, body in layers.items():
+            source = {"image": (shape[0], 1, *shape[2:])}
+            yield Case(
+                f"{family} {channels} of",
+                f"x = Conv(image, first) {body} y = {pool}(z)",
+                source,
+                {**constants, "first": (channels, 1, 1, 1)},
+            )
+
+
 def _sequences() -> Iterator[Case]:
     for shape in ((1, 4, 16, 32), (1, 12, 512, 64), (2, 3, 77, 40)):
         yield Case("attention", "y = Attention(q, k, v)", dict.fromkeys("qkv", shape))
@@ -153,7 +190,11 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=0.2, help="how long to time each engine on each case")
     arguments = parser.parse_args()
-    cases = [case for family in (_pointwise, _moves, _rows, _sequences, _products) for case in family()]
+    cases = [
+        case
+        for family in (_pointwise, _moves, _rows, _between_convolutions, _sequences, _products)
+        for case in family()
+    ]
     ratios = []
     print(f"{'case':38}{'Strop us':>10}{'ORT us':>10}{'ratio':>7}")
     for case in sorted(cases, key=lambda case: case.family):

@@ -3,12 +3,14 @@
 import numpy as np
 import pytest
 
+import strop
 from strop.backends.cpu.backend import CpuBackend
 from strop.backends.cpu.targets.catalog import choose_target, runs_here
 from strop.backends.protocol import Options
 from strop.graph import RunError
 from strop.ops import Builder
 from strop.ops.attention import attention
+from strop.ops.control import If
 from strop.ops.indexing import GatherElements, ScatterND
 from strop.ops.random import Random
 from strop.ops.resize import Resize, resize, resize_image
@@ -65,6 +67,19 @@ def _run(build, *arrays):
 def test_an_index_outside_its_axis_is_an_error(build, index):
     with pytest.raises(RunError, match="outside an axis of 3 elements"):
         _run(build, np.zeros(3, np.float32), np.array([index]))
+
+
+def test_a_branch_checks_what_it_assumes_about_sizes_only_when_taken():
+    g, halving, keeping = Builder(), Builder(), Builder()
+    pairs = halving.reshape(halving.input("x", ("n",)), (-1, 2))
+    first = halving.build(halving.reduce("sum", halving.reduce("max", pairs, 1), 0))
+    second = keeping.build(keeping.reduce("sum", keeping.input("x", ("n",)), 0))
+    model = strop.compile(g.build(g.apply(If(first, second), g.input("halves", (), bool), g.input("x", ("n",)))))
+    assert {step.backend for step in model.explain()} == {"cpu"}
+    assert model(True, np.arange(4, dtype=np.float32)) == 4
+    assert model(False, np.arange(5, dtype=np.float32)) == 10
+    with pytest.raises(RunError, match="element counts"):
+        model(True, np.arange(5, dtype=np.float32))
 
 
 def test_resize_keeps_its_conventions():

@@ -18,6 +18,13 @@ def _group_norm(g, x):
     return g.reshape(g.normalize(g.reshape(x, (x.shape[0], 2, -1))), x.shape)
 
 
+def _exported_group_norm(g, x):
+    """As PyTorch writes it: an instance normalization that scales by one, and then the true scales."""
+    groups = g.normalize(g.reshape(x, (x.shape[0], 2, -1)))
+    unchanged = g.add(g.mul(groups, np.ones((2, 1), np.float32)), np.zeros((2, 1), np.float32))
+    return g.relu(g.mul(g.reshape(unchanged, x.shape), weights(g, 6, 1, 1)))
+
+
 BETWEEN_CONVOLUTIONS = {
     "relu": lambda g, x: g.relu(x),
     "prelu": lambda g, x: g.elementwise("prelu", x, weights(g, 6, 1, 1)),
@@ -34,6 +41,7 @@ BETWEEN_CONVOLUTIONS = {
     "argmax": lambda g, x: g.cast(g.arg_reduce("max", x, 2, keepdims=True), np.float32),
     "flat": lambda g, x: g.reshape(g.softmax(g.reshape(x, (*x.shape[:2], -1))), x.shape),
     "group norm": _group_norm,
+    "exported group norm": _exported_group_norm,
     "shuffle": _shuffle,
 }
 

@@ -42,6 +42,9 @@ def _optimized(graph: Graph, last_rules: Sequence[Rule]) -> Graph:
     g.run(constants.fold_dequantized_constant, *_CLEANING, *_RECOGNISING, *attention.FINDING)
     _settle_layout(g)
     g.run(*_MOVING, *_RECOGNISING, *_FOLDING)
+    if layout.plan_orders(g):  # Folding has removed what kept two transposes apart.
+        _settle_layout(g)
+        g.run(*_MOVING, *_RECOGNISING, *_FOLDING)
     g.run(*_CLEANING, *attention.TIDYING, *last_rules)
     for node in graph.nodes:
         node.op = node.op.with_subgraphs([_optimized(subgraph, last_rules) for subgraph in node.op.subgraphs])

@@ -2,8 +2,8 @@
 
 import math
 import operator
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,18 +13,40 @@ from strop.backends.cpu.emit.transcendental import exp_of_negative
 from strop.backends.cpu.kernels import map as map_kernels
 from strop.backends.cpu.kernels.epilogue import Epilogue, Place, tail_cycles
 from strop.backends.cpu.kernels.kernel import Family, Kernel, Machine, declines_but_float32
-from strop.backends.cpu.kernels.lines import SHORT_LINE, Lines, LineSweep, OneLine
-from strop.backends.cpu.kernels.sweep import row_kernel, spans
-from strop.graph import Encoding, Node, TensorType, Value
-from strop.graph.dims import product
+from strop.backends.cpu.kernels.lines import SHORT_LINE, Lines, LineSweep, OneLine, split_axes
+from strop.backends.cpu.kernels.sweep import copy_elements, row_kernel, spans
+from strop.graph import FLOAT32, Dim, Encoding, Node, Shape, TensorType, Value
+from strop.graph.dims import product, typical
 from strop.ops.elementwise import Pointwise
 from strop.ops.reduction import Normalize, Softmax
 from strop.plan.fusion import Group
 from strop.plan.tails import columns_axis
 
+_WIDEST_POOLED_GROUP = 64
+"""Groups of up to this many channels would waste lanes and cache lines, so their moments are taken by channel."""
+
 
 def _scaled(x: Var, op: Softmax) -> Var:
     return x if op.beta == 1 else x * op.beta
+
+
+def _moments(lines: Lines, op: Normalize) -> list[list[Var]]:
+    """Each line's mean, and its mean square distance from that."""
+    k = lines.k
+    zero, share = k.full(0, np.float32), 1 / k.index(lines.length).to(np.float32)
+    sums = lines.fold(lambda x, _: lines.real(x), operator.add, zero) if op.centre else None
+    means = sums and [total * share for total in sums]
+
+    def square(stored: Var, _: Index, *mean: Var) -> Var:
+        centred = lines.real(stored) - mean[0] if mean else lines.real(stored)
+        return centred * centred
+
+    squares = lines.fold(square, operator.add, zero, *([means] if means else []))
+    return [means or [zero.splat(total.lanes) for total in squares], [total * share for total in squares]]
+
+
+def _factor(k: Kernel, op: Normalize, variance: Var) -> Var:
+    return 1 / k.math.sqrt(variance + op.epsilon)
 
 
 def _statistics(lines: Lines, op: Softmax | Normalize, powers: Pointer | None = None) -> list[list[Var]]:
@@ -32,17 +54,8 @@ def _statistics(lines: Lines, op: Softmax | Normalize, powers: Pointer | None = 
     k = lines.k
     zero = k.full(0, np.float32)
     if isinstance(op, Normalize):
-        share = 1 / k.index(lines.length).to(np.float32)
-        means = lines.fold(lambda x, _: lines.real(x), operator.add, zero) if op.centre else None
-        means = means and [total * share for total in means]
-
-        def square(stored: Var, _: Index, *mean: Var) -> Var:
-            centred = lines.real(stored) - mean[0] if mean else lines.real(stored)
-            return centred * centred
-
-        squares = lines.fold(square, operator.add, zero, *([means] if means else []))
-        factors = [1 / k.math.sqrt(total * share + op.epsilon) for total in squares]
-        return [means or [zero.splat(factor.lanes) for factor in factors], factors]
+        means, variances = _moments(lines, op)
+        return [means, [_factor(k, op, variance) for variance in variances]]
 
     def power(stored: Var, at: Index, top: Var) -> Var:
         term = exp_of_negative(_scaled(lines.real(stored), op) - top)
@@ -81,19 +94,59 @@ class _Finish(Pointwise):
         return result / output.quantization.scale if output.quantization else result
 
 
-def _in_two_steps(group: Group, op: Softmax | Normalize, axes: Sequence[int], machine: Machine) -> list[Kernel]:
-    """For lines that are scattered or very short: all statistics, and then a pointwise chain."""
-    assert group.head is not None
-    (x,) = group.head.inputs
+def _statistics_step(
+    x: Value,
+    op: Softmax | Normalize,
+    axes: Sequence[int],
+    compute: Callable[[Lines], list[list[Var]]],
+    machine: Machine,
+) -> tuple[Kernel, list[Value]]:
+    """A step that stores two numbers for each line, and the tensors that take them."""
     kind = TensorType([1 if axis in axes else size for axis, size in enumerate(x.shape)])
     statistics = [Value(kind), Value(kind)]
     sweep = LineSweep(machine, f"{op.name.lower()} statistics", x, axes, 0, 8 if isinstance(op, Softmax) else 3)
-    for results, places in sweep.results(lambda lines: _statistics(lines, op)):
+    for results, places in sweep.results(compute):
         for value, vectors in zip(statistics, results, strict=True):
             for vector, place in zip(vectors, places, strict=True):
                 (sweep.k.output(value) + sweep.flat_index(place)).store(vector, place.count)
+    return sweep.k, statistics
+
+
+def _pool_channels(op: Normalize, moments: Sequence[Value], width: Dim, machine: Machine) -> tuple[Kernel, list[Value]]:
+    """From each channel's moments, the statistics of each `width` neighbouring channels, repeated for each of them."""
+    k, groups = row_kernel(machine, "normalize groups", moments[0].type.size // width, 4 * width + 30)
+    statistics, count = [Value(value.type) for value in moments], k.size(width)
+    for first in (group * count for group in groups):
+        means = OneLine(k, FLOAT32, [(count, 1)], k.target.lanes(), k.input(moments[0]) + first, 1)
+        variances = replace(means, source=k.input(moments[1]) + first)
+        (mean,), (between,) = _moments(means, op)
+        (within,) = variances.fold(lambda x, _: x, operator.add, k.full(0, np.float32))
+        factor = _factor(k, op, between + within / k.index(count).to(np.float32))
+        for value, number in zip(statistics, (mean, factor), strict=True):
+            copy_elements(k, number, k.output(value) + first, count)
+    return k, statistics
+
+
+def _in_steps(group: Group, op: Softmax | Normalize, axes: Sequence[int], machine: Machine) -> list[Kernel]:
+    """For lines that are scattered or very short: all statistics, and then a pointwise chain."""
+    assert group.head is not None
+    (x,) = group.head.inputs
+    (*outer, (width, stride)), first = split_axes(x, axes)[1], _first_trailing_axis(x.shape, axes)
+    if isinstance(op, Normalize) and outer and stride == 1 and typical(width) <= _WIDEST_POOLED_GROUP:
+        spatial = [axis for axis in axes if axis < first]
+        by_channel, moments = _statistics_step(x, op, spatial, lambda lines: _moments(lines, op), machine)
+        last, statistics = _pool_channels(op, moments, width, machine)
+        steps = [by_channel, last]
+    else:
+        last, statistics = _statistics_step(x, op, axes, lambda lines: _statistics(lines, op), machine)
+        steps = [last]
     finish = Node(_Finish(op), [x, *statistics], group.head.outputs)
-    return [sweep.k, *map_kernels.FAMILY.generate(Group(None, [finish, *group.tail]), machine)]
+    return [*steps, *map_kernels.FAMILY.generate(Group(None, [finish, *group.tail]), machine)]
+
+
+def _first_trailing_axis(shape: Shape, axes: Sequence[int]) -> int:
+    """The axis from which on all are folded, or have one element."""
+    return max((axis + 1 for axis, size in enumerate(shape) if axis not in axes and size != 1), default=0)
 
 
 def _line_by_line(group: Group, op: Softmax | Normalize, axis: int, machine: Machine) -> Kernel:
@@ -126,13 +179,13 @@ def _generate(group: Group, machine: Machine) -> list[Kernel]:
     op, shape = group.head.op, group.output.shape
     assert isinstance(op, Softmax | Normalize)
     axes = (op.axis,) if isinstance(op, Softmax) else op.axes
-    first = max((axis + 1 for axis, size in enumerate(shape) if axis not in axes and size != 1), default=0)
+    first = _first_trailing_axis(shape, axes)
     length = product(shape[first:])
     are_rows = all(axis >= first or shape[axis] == 1 for axis in axes) and first >= columns_axis(group)
     are_short = isinstance(length, int) and length <= SHORT_LINE and product(shape[:first]) != 1
     if are_rows and not are_short:
         return [_line_by_line(group, op, first, machine)]
-    return _in_two_steps(group, op, axes, machine)
+    return _in_steps(group, op, axes, machine)
 
 
 FAMILY = Family((Softmax, Normalize), _generate, declines_but_float32)
