@@ -60,6 +60,11 @@ def widened(g: OnnxBuilder, x: Value) -> Value:
     return g.convert(x, x.encoding.decoded)
 
 
+def restored(g: OnnxBuilder, y: Value, like: Value) -> Value:
+    """A result in the type of `like`. Unlike a cast, this leaves passes free to skip a rounding to half."""
+    return g.convert(g.cast(y, like.encoding.decoded), like.encoding)
+
+
 @converts("Mean")
 def mean(g: OnnxBuilder, first: Value, *others: Value) -> Value:
     return g.div(_variadic("add", g, widened(g, first), *others), 1 + len(others), out=first.encoding)

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 
 from strop.formats.onnx.builder import OnnxBuilder
-from strop.formats.onnx.converters.elementwise import fast_gelu, fused_activation, widened
+from strop.formats.onnx.converters.elementwise import fast_gelu, fused_activation, restored, widened
 from strop.formats.onnx.registry import converts
 from strop.graph import Dim, ModelError, Value
 from strop.graph.conditions import broadcast, same
@@ -154,7 +154,7 @@ def einsum(g: OnnxBuilder, *operands: Value, equation: str) -> Value:
     for at in range(1, len(operands)):
         y, labels = _contract(g, y, labels, operands[at], labelled[at], set(wanted).union(*labelled[at + 1 :]))
     y, labels = _reduced(g, y, labels, set(wanted))
-    return g.cast(g.transpose(y, [labels.index(label) for label in wanted]), operands[0].dtype)
+    return restored(g, g.transpose(y, [labels.index(label) for label in wanted]), operands[0])
 
 
 @converts("Det")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from strop.formats.onnx.builder import OnnxBuilder
-from strop.formats.onnx.converters.elementwise import widened
+from strop.formats.onnx.converters.elementwise import restored, widened
 from strop.formats.onnx.converters.movement import flatten
 from strop.formats.onnx.registry import converts
 from strop.graph import Value
@@ -55,7 +55,7 @@ def reduce(
     along = g.integers(axes, "the axes") or ([] if noop_with_empty_axes else range(x.rank))
     needs_reals = name in ("L2", "LogSum", "LogSumExp") and not x.encoding.is_real
     working = g.cast(x, np.float64) if needs_reals else widened(g, x)
-    reduced = g.folded(g.cast(_REDUCERS[name](g, working, along), x.dtype))
+    reduced = g.folded(restored(g, _REDUCERS[name](g, working, along), x))
     return reduced if keepdims else g.squeeze(reduced, along)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from strop.formats.base import contents
 from strop.formats.onnx.arithmetic import Ratio, exact_ratio, rounded
 from strop.formats.onnx.builder import OnnxBuilder
-from strop.formats.onnx.converters.elementwise import widened
+from strop.formats.onnx.converters.elementwise import restored, widened
 from strop.formats.onnx.converters.windows import ConvWindow, channels_first, channels_last
 from strop.formats.onnx.registry import Ints, converts, one_of
 from strop.graph import Dim, ModelError, Value
@@ -121,7 +121,7 @@ def grid_sample(
         position = g.mul(g.mul(g.add(coordinate, 1), span), 0.5)
         positions.append(position if align_corners else g.sub(position, 0.5))
     y = sampling.sample(g, channels_last(g, x), positions, mode, padding_mode, about_centres=bool(align_corners))
-    return channels_first(g, g.cast(y, x.dtype))
+    return channels_first(g, restored(g, y, x))
 
 
 @converts("DeformConv")
