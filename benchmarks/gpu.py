@@ -9,7 +9,8 @@ from functools import partial
 import numpy as np
 
 import strop
-from benchmarks import peak, work, zoo
+from benchmarks import work, zoo
+from strop.backends.cpu import peak
 from strop.backends.gpu import MALI_LIKE, Device, GpuBackend
 from strop.backends.gpu.backend import record_for
 from strop.backends.gpu.devices import choose_device, context_of, opencl

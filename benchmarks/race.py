@@ -20,10 +20,11 @@ from pathlib import Path
 import numpy as np
 from llvmlite.binding import get_host_cpu_name
 
-from benchmarks import peak, work, zoo
+from benchmarks import work, zoo
 from benchmarks.engines import ENGINES, HOME, Feeds, Options
 from benchmarks.results import Race, Result, milliseconds, shown
 from benchmarks.worker import EngineError, Worker
+from strop.backends.cpu import peak
 
 # Sizes of a model's free axes under --vary, relative to the usual ones, in an order with no pattern.
 VARIATIONS = (1.0, 0.5, 1.4, 0.8, 1.1, 0.6, 1.3, 0.9, 1.5, 0.7, 1.2)
@@ -152,7 +153,7 @@ def main() -> int:
         command=shlex.join(["python", "-m", "benchmarks.race", *sys.argv[1:]]),
         cpu=cpu_name(),
         versions={name: installed_version(name) for name in arguments.engines},
-        peak=peak.measure(arguments.target),
+        peak=peak.measure(arguments.target, arguments.precision),
     )
     print(race.cpu, *(f"{kind} peak {2e-9 * rate:.0f} GOP/s a core" for kind, rate in race.peak.items()), sep="; ")
     print_row("model (times in ms)", "threads", *race.versions, "ratio", "of peak", "difference")

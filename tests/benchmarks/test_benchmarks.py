@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from benchmarks import peak, report, work, zoo
+from benchmarks import report, work, zoo
 from benchmarks.results import Race, Result
 from strop.examples import EXAMPLES
 
@@ -67,9 +67,3 @@ def test_a_short_race(zoo, tmp_path):
     subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
     (result,) = Race.load(tmp_path / "race.json").results
     assert result.ratio > 0 and result.difference < 1e-4
-
-
-def test_the_peak_loops_compile_and_run(monkeypatch):
-    monkeypatch.setattr(peak, "SECONDS", 0.001)
-    rates = peak.measure()
-    assert rates.keys() == {"float", "quantized"} and min(rates.values()) > 0

@@ -9,10 +9,9 @@ from contextlib import contextmanager
 from os import PathLike
 from typing import Any
 
-
-def printable(text: object) -> str:
-    """Text with its control characters spelled out, so that it cannot steer the terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
+from strop.tools.text import printable, table_text
+from strop.tools.text import size_text as size_text
+from strop.tools.text import time_text as time_text
 
 
 def say(text: object = "") -> None:
@@ -27,13 +26,7 @@ def note(text: object) -> None:
 
 def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[object]], align: str = "") -> None:
     """Print columns. `align` has a `<` or `>` for each; left is the default."""
-    lines = [[printable(cell) for cell in row] for row in ([header, *rows] if header else rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    sides = align.ljust(len(widths), "<")
-    for line in lines:
-        print(
-            "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(line, sides, widths, strict=True)).rstrip()
-        )
+    print(table_text(header, rows, align), end="")
 
 
 def _plain(value: Any) -> Any:
@@ -58,22 +51,6 @@ def json_text(value: Any) -> str:
 def print_json(value: Any) -> None:
     """Print a command's whole result as JSON."""
     print(json_text(value))
-
-
-def size_text(size: float) -> str:
-    """A number of bytes, as in `3.6 MB`."""
-    for unit, factor in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if size >= factor:
-            return f"{size / factor:.1f} {unit}"
-    return f"{size:.0f} B"
-
-
-def time_text(seconds: float) -> str:
-    """A duration, as in `1.25 ms`."""
-    for unit, factor in (("s", 1), ("ms", 1e-3)):
-        if seconds >= factor:
-            return f"{seconds / factor:.2f} {unit}"
-    return f"{seconds / 1e-6:.2f} us"
 
 
 @contextmanager
