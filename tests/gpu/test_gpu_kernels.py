@@ -154,6 +154,14 @@ def test_an_index_outside_its_axis_is_an_error(build):
             compute(graph_of(build, np.zeros(3, np.float32), index), [np.zeros(3, np.float32), index])
 
 
+def test_sizes_become_tensors():
+    g = Builder()
+    x = g.input("x", ("rows", "columns"), np.int64)
+    _assert_same(
+        g.build([g.add(x, g.iota(x.shape[1])), g.mul(g.sizes(x.shape), 3)]), [np.ones((2, 11), np.int64)], "own"
+    )
+
+
 def test_empty_tensors():
     x = np.zeros((0, 5), np.float32)
 

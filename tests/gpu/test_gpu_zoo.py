@@ -7,6 +7,7 @@ import strop
 from benchmarks.zoo import MODELS
 from tests.gpu.support import backend_for
 from tests.support import relative_rms
+from tests.zoo.layerwise import TRACERS
 
 pytestmark = [pytest.mark.zoo, pytest.mark.usefixtures("device")]
 
@@ -27,3 +28,18 @@ def test_model_agrees_with_the_cpu_backend(zoo, name, record):
             np.testing.assert_array_equal(actual[output], expected)
         else:
             assert relative_rms(actual[output], expected) <= 1e-4
+
+
+def test_dynamically_quantized_layers_agree_given_the_same_input(zoo):
+    """As a whole this model drifts on every backend, since one rounding moves the scales of all later layers."""
+    entry = MODELS["minilm_l6_dynint8"]
+    path = zoo(entry.file)
+    trace = TRACERS["onnx"](path, entry.feeds())
+    cuts = [(inputs, outputs) for inputs, outputs in trace.cuts() if set(outputs) & set(trace.dynamic)][:3]
+    assert cuts
+    for inputs, outputs in cuts:
+        feeds = {name: trace.tensors[name] for name in inputs}
+        graph = strop.read(path, inputs=inputs, outputs=outputs, shapes={name: x.shape for name, x in feeds.items()})
+        actual, expected = (strop.compile(graph, backends=name).run(feeds) for name in ("gpu", "reference"))
+        for name in outputs:
+            np.testing.assert_array_equal(actual[name], expected[name])

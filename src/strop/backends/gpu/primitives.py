@@ -86,7 +86,7 @@ class OpenclMath:
         if not self.is_float(x) or wanted.kind not in "iu":
             return x.to(wanted)
         # Spelled out, since some drivers' saturating conversions mishandle NaN and the upper limit.
-        info = np.iinfo(wanted)
+        info = np.iinfo(wanted.name)
         is_low, is_high = x < info.min, x >= info.max + 1
         inside = self.where(is_low | is_high | (x != x), 0, x).to(wanted)
         return self.where(is_low, info.min, self.where(is_high, info.max, inside))

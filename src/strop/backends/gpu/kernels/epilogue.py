@@ -35,14 +35,14 @@ class Epilogue:
         self.axis = max(len(self.shape) - 1, 0) if axis is None else axis
         self.rows, self.columns = prod(self.shape[: self.axis]), prod(self.shape[self.axis :])
 
-    def store_real(self, real: Var, row: str, column: str) -> None:
+    def store_real(self, result: Var, row: str, column: str) -> None:
         """The head's result as real numbers, or plain integers."""
         quantization = self.head.quantization
-        self.store_working(real / quantization.scale if quantization else real, row, column)
+        self.store_working(result / quantization.scale if quantization else result, row, column)
 
-    def store_working(self, working: Var, row: str, column: str) -> None:
+    def store_working(self, result: Var, row: str, column: str) -> None:
         """The same, but in unrounded steps if it is quantized."""
-        self._finish({self.head: self._round(working, self.head.encoding)}, row, column, working.lanes)
+        self._finish({self.head: self._round(result, self.head.encoding)}, row, column, result.lanes)
 
     def store_codes(self, stored: Var, row: str, column: str) -> None:
         """The head's result as memory would hold it."""
