@@ -71,6 +71,14 @@ def test_four_bit_codes():
     check(model(text, scales=f32([1, 2], [3, 4]), scale=f32(0.1), **codes), {"x": normal(2, 4)})
 
 
+def test_the_phase_of_zero_is_zero():
+    text = """(float[4] b, float[4] a) => (float[4] y) { ratio = Div(b, a) angle = Atan(ratio) up = Add(angle, pi)
+        down = Sub(angle, pi) above = Greater(b, zero) turned = Where(above, up, down) left = Less(a, zero)
+        y = Where(left, turned, angle) }"""
+    b, a = f32(0, 1, -1, 2), f32(0, -2, -1, 0)
+    np.testing.assert_allclose(load(model(text, pi=f32(np.pi), zero=f32(0)))(b, a), np.arctan2(b, a), rtol=1e-6)
+
+
 def test_random_numbers_follow_their_distributions():
     text = """(float[4000] p) => (float[4000] a, float[4000] b, float[4000] c, int32[1,4000] d) {
         a = RandomNormalLike <mean=2.0, scale=3.0, seed=1.0> (p)

@@ -11,6 +11,7 @@ from strop.formats.onnx.registry import check_plain, converts, one_of
 from strop.formats.onnx.tensors import Widened, dtype_of
 from strop.graph import ModelError, UnsupportedError, Value
 from strop.ops.bitcast import bitcast
+from strop.ops.elementwise import Elementwise
 
 UNARY = {
     **{name: name.lower() for name in ("Abs", "Neg", "Sign", "Reciprocal", "Floor", "Ceil", "Sqrt", "Not")},
@@ -103,8 +104,17 @@ def bit_shift(g: OnnxBuilder, x: Value, y: Value, *, direction: str) -> Value:
     return g.elementwise(f"shift_{one_of('direction', direction, 'LEFT', 'RIGHT').lower()}", x, y)
 
 
+def _operands(value: Value, function: str) -> list[Value]:
+    return value.producer.inputs if value.producer and value.producer.op == Elementwise(function) else []
+
+
 @converts("Where")
 def where(g: OnnxBuilder, condition: Value, x: Value, y: Value) -> Value:
+    # PyTorch writes atan2(b, a) as where(a < 0, ..., atan(b / a)), which loses atan2(0, 0) == 0. Exact zeros
+    # are common in the spectrum of silence, and one NaN phase spoils all of a vocoder's output.
+    match _operands(condition, "less"), [_operands(ratio, "div") for ratio in _operands(y, "atan")]:
+        case [tested, zero], [[b, a]] if tested is a and zero.constant is not None and not zero.constant.any():
+            y = g.where(g.elementwise("and", g.elementwise("equal", a, 0), g.elementwise("equal", b, 0)), 0, y)
     return g.where(condition, x, y)
 
 

@@ -36,7 +36,8 @@ def _new_sizes(
         factors = contents(scales, "the scales").ravel().tolist()
         return [_scaled_size(g, size, factor) for size, factor in zip(old, factors, strict=True)], factors
     if one_of("keep_aspect_ratio_policy", policy, "stretch", "not_larger", "not_smaller") == "stretch":
-        return g.lengths(sizes), None
+        # Sizes that the caller passes in are a setting, as scales are, and fixed ones let weights be tabulated.
+        return g.integers(sizes, "the sizes") if sizes in g.inputs.values() else g.lengths(sizes), None
     ratios = [new / int(size) for new, size in zip(g.integers(sizes, "the sizes"), old, strict=True)]
     factor = min(ratios) if policy == "not_larger" else max(ratios)
     return [int(factor * int(size) + 0.5) for size in old], [factor] * len(old)
