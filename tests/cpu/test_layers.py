@@ -74,18 +74,23 @@ def test_result_is_the_same_for_any_thread_count(kind):
     assert results[0].tobytes() == results[1].tobytes() == results[2].tobytes()
 
 
-@given(st.integers(0, 2**32 - 1), st.sampled_from([1, 2, 4]), st.sampled_from([10, 60, 255]))
-def test_outliers_and_fitting_weights_add_up(seed, span, largest):
-    packed = np.random.default_rng(seed).integers(-largest, largest + 1, (2, 3, 8, 5, 4), np.int16)
-    fitting, outliers = split_outliers(packed, span)
+@given(
+    st.integers(0, 2**32 - 1),
+    st.sampled_from([*TARGETS["avx2"].product_dots, *TARGETS["neon"].product_dots]),
+    st.sampled_from([10, 60, 255]),
+)
+def test_outliers_and_fitting_weights_add_up(seed, dot, largest):
+    packed = np.random.default_rng(seed).integers(-largest, largest + 1, (2, 3, 8, 5, dot.depth), np.int16)
+    fitting, outliers = split_outliers(packed, dot)
     total = fitting.astype(int)
     panels = np.repeat(np.arange(2), np.diff(outliers.starts))
     np.add.at(total, (panels, outliers.runs, outliers.steps), outliers.weights)
     assert (total == packed).all()
-    for weights, together in ((fitting, span), (outliers.weights, 1)):
-        lanes = weights.astype(int).reshape(-1, together, 10, 2)
-        assert np.maximum(lanes, 0).sum((1, 3)).max(initial=0) * 255 < 2**15
-        assert np.minimum(lanes, 0).sum((1, 3)).min(initial=0) * 255 >= -(2**15)
+    for weights, together in ((fitting, dot.span), (outliers.weights, 1)):
+        lanes = weights.astype(int).reshape(-1, together, 10, dot.depth // 2)
+        extremes = lanes * np.iinfo(dot.data).min, lanes * np.iinfo(dot.data).max
+        assert np.maximum(*extremes).sum((1, 3)).max(initial=0) < 2**15
+        assert np.minimum(*extremes).sum((1, 3)).min(initial=0) >= -(2**15)
 
 
 @pytest.mark.parametrize(("outputs", "taps"), [(2, 3), (4, 3), (2, 5), (4, 2), (1, 1)])

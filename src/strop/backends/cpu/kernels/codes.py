@@ -1,7 +1,8 @@
 """Between what memory holds and what kernels compute on: half precision, and rounding to quantized codes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -90,26 +91,45 @@ def round_steps(k: Kernel, steps: Var, low: int, high: int) -> Var:
 
 
 def pack_codes(
-    k: Kernel, vectors: Sequence[Var], dtype: np.dtype[Any], zero: int, limits: tuple[int, int], order: Sequence[int]
+    k: Kernel,
+    steps: Sequence[Var],
+    bound: float,
+    dtype: np.dtype[Any],
+    zero: int,
+    limits: tuple[int, int],
+    order: Sequence[int],
 ) -> Var:
-    """int32 vectors plus `zero`, saturated to `limits`, in one vector of an 8-bit or 16-bit dtype.
+    """Rounded steps plus `zero`, saturated to `limits`, in one vector of an 8-bit or 16-bit dtype.
 
     It takes as many vectors as fill the result, or fewer. Lane `i` of them all belongs at `order[i]`.
     """
-    instructions, lanes, count = k.target.instructions, vectors[0].lanes, len(vectors)
+    instructions, lanes = k.target.instructions, steps[0].lanes
     if lanes < 4 or dtype == np.uint16 or (dtype.itemsize == 2 and zero):
-        joined = k.min(k.max(k.concat(vectors), limits[0] - zero), limits[1] - zero) + zero
-        return joined.to(dtype).shuffle(np.argsort(order))
-    labels = [list(order[at : at + lanes]) for at in range(0, count * lanes, lanes)]
-    parts = list(vectors)
-    for narrow in (np.dtype(np.int16), dtype)[: 3 - dtype.itemsize]:
+        whole = k.concat([instructions.round(k, x) for x in steps])
+        return (k.min(k.max(whole, limits[0] - zero), limits[1] - zero) + zero).to(dtype).shuffle(np.argsort(order))
+    labels = [list(order[at : at + lanes]) for at in range(0, len(steps) * lanes, lanes)]
+
+    def halved(parts: Sequence[Var], pack: Callable[[Var, Var], Var]) -> list[Var]:
         if len(parts) % 2:
-            parts.append(parts[-1])
+            parts = [*parts, parts[-1]]
             labels.append([-1] * len(labels[-1]))
-        labels = [packed_order(labels[at], labels[at + 1], 2 * narrow.itemsize) for at in range(0, len(parts), 2)]
-        parts = [instructions.pack(k, parts[at], parts[at + 1], narrow) for at in range(0, len(parts), 2)]
-        if zero and narrow != dtype:
-            parts = [k.intrinsic("sadd.sat", part, _late_integer(k, zero, part)) for part in parts]
+        itemsize = parts[0].dtype.itemsize * parts[0].lanes // len(labels[0])
+        labels[:] = [packed_order(labels[at], labels[at + 1], itemsize) for at in range(0, len(parts), 2)]
+        return [pack(parts[at], parts[at + 1]) for at in range(0, len(parts), 2)]
+
+    if k.target.rounds_by_adding and lanes == 4 and bound + abs(zero) < 2**15 - 1:
+        # Adding this leaves the rounded number in the low bits. An even zero point moves no tie, so it can ride along.
+        with k.late_numbers():
+            shifted = [(x + (1.5 * 2**23 + zero // 2 * 2)).view(np.int16) for x in steps]
+        parts, zero = halved(shifted, lambda a, b: a.shuffle(range(0, 16, 2), b)), zero % 2
+    else:
+        parts = halved(
+            [instructions.round(k, x) for x in steps], partial(instructions.pack, k, dtype=np.dtype(np.int16))
+        )
+    if zero:
+        parts = [k.intrinsic("sadd.sat", part, _late_integer(k, zero, part)) for part in parts]
+    if dtype.itemsize == 1:
+        parts = halved(parts, partial(instructions.pack, k, dtype=dtype))
     (codes,), bounds = parts, np.iinfo(dtype)
     codes = k.max(codes, _late_integer(k, limits[0], codes)) if limits[0] > bounds.min else codes
     codes = k.min(codes, _late_integer(k, limits[1], codes)) if limits[1] < bounds.max else codes

@@ -1,5 +1,6 @@
 """A group's tail: applying its pointwise nodes to results in registers, and storing what comes out."""
 
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -51,8 +52,8 @@ class _Steps:
     steps: list[Var]
     encoding: Encoding
     limits: tuple[int, int]
-    is_tame: bool
-    """No NaN, and nothing near the int32 limits."""
+    bound: float
+    """On the size of the steps; infinite if one may be NaN."""
     is_whole: bool = False
     table: Array | None = None
     codes: list[Var] | None = None
@@ -109,14 +110,14 @@ class Epilogue:
         places: Sequence[Place],
         *,
         in_steps: bool = False,
-        is_tame: bool = False,
+        bound: float = math.inf,
         order: Sequence[int] | None = None,
         lanes: int | None = None,
     ) -> None:
         """Finish and store one vector per place. Four at a time fill a vector of bytes, so pass many.
 
         `results` are the head's: real numbers (or plain integers), stored codes, or with `in_steps`
-        unrounded steps of its quantization, which `is_tame` promises to be finite and below 2**30. A group
+        unrounded steps of its quantization, which are finite and no larger than any `bound`. A group
         without a head takes no results, but `lanes`. With `order`, lane `i` of each run of vectors
         belongs at lane `order[i]` of the run's places.
         """
@@ -136,7 +137,7 @@ class Epilogue:
             batch = places[at : at + 4]
             known: dict[Value, list[Var] | _Steps] = {}
             if self.group.head is not None:
-                known[self.group.head.output] = self._from_head(list(results[at : at + 4]), in_steps, is_tame)
+                known[self.group.head.output] = self._from_head(list(results[at : at + 4]), in_steps, bound)
             for value in self.group.side_inputs:
                 known[value] = self._load(value, batch, lanes)
             for node in self.group.tail:
@@ -145,7 +146,7 @@ class Epilogue:
             labels = [start + lane for start in range(0, len(batch) * lanes, len(run)) for lane in run]
             self._write(known[self.group.output], batch, labels)
 
-    def _from_head(self, results: list[Var], in_steps: bool, is_tame: bool) -> list[Var] | _Steps:
+    def _from_head(self, results: list[Var], in_steps: bool, bound: float) -> list[Var] | _Steps:
         assert self.group.head is not None
         encoding = self.group.head.output.encoding
         if results[0].dtype == encoding.dtype and (encoding.quantization or encoding.is_half):
@@ -153,7 +154,7 @@ class Epilogue:
         if encoding.quantization and not in_steps:
             with self.k.late_numbers():
                 results = [result / encoding.quantization.scale for result in results]
-        return self._computed(results, encoding, is_tame)
+        return self._computed(results, encoding, bound)
 
     def _from_codes(self, stored: list[Var], encoding: Encoding) -> list[Var] | _Steps:
         if encoding.is_half:
@@ -162,11 +163,11 @@ class Epilogue:
             return stored
         wide = np.int32 if encoding.dtype.itemsize < 4 else np.int64
         steps = [(part.to(wide) - zero_point(encoding)).to(np.float32) for part in stored]
-        return _Steps(steps, encoding, encoding.code_range, is_tame=True, is_whole=True, codes=stored)
+        return _Steps(steps, encoding, encoding.code_range, _code_span(encoding), is_whole=True, codes=stored)
 
-    def _computed(self, results: list[Var], encoding: Encoding, is_tame: bool) -> list[Var] | _Steps:
+    def _computed(self, results: list[Var], encoding: Encoding, bound: float) -> list[Var] | _Steps:
         if encoding.quantization:
-            return _Steps(results, encoding, encoding.code_range, is_tame)
+            return _Steps(results, encoding, encoding.code_range, bound)
         if encoding.is_half:
             return [widen_half(self.k, narrow_half(self.k, result, encoding.dtype)) for result in results]
         return results
@@ -193,7 +194,9 @@ class Epilogue:
         if value.quantization is None:
             return working
         codes = [part.splat(lanes) for part in codes]
-        return _Steps(working, value.encoding, value.encoding.code_range, is_tame=True, is_whole=True, codes=codes)
+        return _Steps(
+            working, value.encoding, value.encoding.code_range, _code_span(value.encoding), is_whole=True, codes=codes
+        )
 
     def _load_codes(self, value: Value, place: Place, lanes: int) -> Var:
         """A side input's elements for a place; a scalar if they are all one."""
@@ -227,7 +230,7 @@ class Epilogue:
 
         with self.k.late_numbers() if is_quantized else nullcontext():
             results = interleaved(formula, *operands) if _is_costly(node) else list(map(formula, *operands))
-        return self._computed(results, output, is_quantized and _stays_tame(node))
+        return self._computed(results, output, _bound_of(node) if is_quantized else math.inf)
 
     def _working(self, tensor: list[Var] | _Steps) -> list[Var]:
         if not isinstance(tensor, _Steps):
@@ -237,7 +240,7 @@ class Epilogue:
             return [(codes.to(np.int32) - zero).to(np.float32) for codes in self._plain_codes(tensor)]
         if tensor.is_whole and tensor.limits == tensor.encoding.code_range:
             return tensor.steps
-        steps = tensor.steps if tensor.is_tame else [self.k.select(x != x, 0, x) for x in tensor.steps]
+        steps = tensor.steps if tensor.bound < math.inf else [self.k.select(x != x, 0, x) for x in tensor.steps]
         return [round_steps(self.k, x, tensor.limits[0] - zero, tensor.limits[1] - zero) for x in steps]
 
     def _plain_codes(self, tensor: list[Var] | _Steps) -> list[Var]:
@@ -268,22 +271,22 @@ class Epilogue:
         if tensor.codes is not None and tensor.limits == tensor.encoding.code_range:
             return [k.concat(tensor.codes).shuffle(np.argsort(labels)).to(dtype) - storage.offset]
         steps = tensor.steps
-        if not tensor.is_tame:
+        if tensor.bound >= 2**30:
             steps = [k.select(x != x, 0, k.min(k.max(x, -(2.0**20)), 2.0**20)) for x in steps]
-        whole = [k.target.instructions.round(k, x) for x in steps]
         zero = zero_point(tensor.encoding) - storage.offset
         limits = (tensor.limits[0] - storage.offset, tensor.limits[1] - storage.offset)
         run = 4 // dtype.itemsize
         return [
             pack_codes(
                 k,
-                whole[at : at + run],
+                steps[at : at + run],
+                tensor.bound,
                 dtype,
                 zero,
                 limits,
                 [x - at * lanes for x in labels[at * lanes :][: run * lanes]],
             )
-            for at in range(0, len(whole), run)
+            for at in range(0, len(steps), run)
         ]
 
     def _write(self, tensor: list[Var] | _Steps, places: Sequence[Place], labels: list[int]) -> None:
@@ -338,15 +341,19 @@ def _in_order(k: Kernel, results: Sequence[Var], order: Sequence[int]) -> list[V
     return [run.part(at, lanes) for run in runs for at in range(0, run.lanes, lanes)]
 
 
-def _stays_tame(node: Node) -> bool:
+def _code_span(encoding: Encoding) -> float:
+    return 256.0**encoding.dtype.itemsize
+
+
+def _bound_of(node: Node) -> float:
+    """On the steps that a node gives from quantized inputs."""
     if not isinstance(node.op, Elementwise) or node.op.function not in _TAME_FUNCTIONS or not node.output.quantization:
-        return False
+        return math.inf
     largest = [
-        256.0**value.dtype.itemsize * np.max(value.quantization.scale) for value in node.inputs if value.quantization
+        _code_span(value.encoding) * np.max(value.quantization.scale) for value in node.inputs if value.quantization
     ]
-    return bool(
-        (np.prod(largest) if node.op.function == "mul" else sum(largest)) < 2**30 * node.output.quantization.scale
-    )
+    bound = float((np.prod(largest) if node.op.function == "mul" else sum(largest)) / node.output.quantization.scale)
+    return bound if bound < 2**30 else math.inf
 
 
 def _through_table(pending: _Steps, table: Array, output: Encoding) -> _Steps:
@@ -361,7 +368,7 @@ def _through_table(pending: _Steps, table: Array, output: Encoding) -> _Steps:
     codes_out = None if pending.codes is None else [(x + shift).view(output.dtype) for x in pending.codes]
     keeps_codes = limits == output.code_range and limits == (low + shift, high + shift)
     return _Steps(
-        pending.steps, output, limits, pending.is_tame, pending.is_whole, None, codes_out if keeps_codes else None
+        pending.steps, output, limits, pending.bound, pending.is_whole, None, codes_out if keeps_codes else None
     )
 
 

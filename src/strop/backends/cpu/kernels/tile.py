@@ -51,17 +51,21 @@ class Tile:
     def step_cycles(self, target: Target) -> float:
         sums = self.rows * self.vectors
         loads = self.vectors + self.rows / (4 if target.multiplies_by_lane else 1)
-        if self.dot.span > 1:
+        if self.dot.span > 1 and not target.multiplies_by_lane:
             loads += sums - self.vectors
         stalled = _SUMS_IN_FLIGHT if self.dot.is_fused else 0
+        if self.dot.span and target.multiplies_by_lane:  # Each row's data must be broadcast.
+            return (sums + self.rows) * self.dot.cycles * 0.8 + self.vectors / 8
         return max(max(sums, stalled) * self.dot.cycles, loads / 2) + (self.rows + self.vectors) / 20
 
     def fits(self, target: Target) -> bool:
         sums = self.rows * self.vectors
         if self.dot.row_pairs:
             return self.rows % 2 == 0 and sums + self.rows + 2 <= target.registers
-        if target.multiplies_by_lane:  # A vector of each row stays live, and a pair of weights.
+        if target.multiplies_by_lane and not self.dot.span:  # A vector of each row stays live, and a pair of weights.
             return sums + self.rows + 2 <= target.registers
+        if self.dot.span and target.multiplies_by_lane:  # A span's weights stay live, two to a register.
+            return sums + self.vectors + ceil_div(self.vectors, 2) * self.dot.span + 3 <= target.registers
         if self.dot.span > 1:  # Weights are read from memory; beside the partial sums live data, a product and ones.
             return sums + self.vectors + 4 <= target.registers
         products = 0 if self.dot.is_fused else self.vectors - 1 + self.dot.span
@@ -131,6 +135,17 @@ class Upcoming:
         return Upcoming(self.start + steps * self.rate, self.rate)
 
 
+def _load_all(k: Kernel, sources: Sequence[Pointer], length: int) -> list[Var]:
+    """Neighbours that each fill half of a 16-byte register share one."""
+    vectors: list[Var] = []
+    while (at := len(vectors)) < len(sources):
+        is_half = k.target.multiplies_by_lane and length * sources[at].dtype.itemsize == 8
+        count = 2 if is_half and sources[at + 1 : at + 2] == [sources[at] + length] else 1
+        loaded = sources[at].load(count * length)
+        vectors += [loaded.part(part * length, length) for part in range(count)]
+    return vectors
+
+
 def accumulate(
     k: Kernel,
     tile: Tile,
@@ -152,7 +167,7 @@ def accumulate(
         assert isinstance(length, int)
         _accumulate_pairs(k, tile, sums, rows, weights, length)
         return
-    by_lane = k.target.multiplies_by_lane and tile.fold == 1
+    by_lane = k.target.multiplies_by_lane and tile.fold == 1 and not dot.span
     unit = np.dtype(f"u{dot.data.itemsize * dot.depth}") if dot.depth > 1 else dot.data
     unroll = k.target.lanes(unit) if by_lane else 4 if len(sums) * (1 if dot.is_fused else 1.5) <= 12 else 2
     together = max(dot.span, 1)
@@ -176,7 +191,9 @@ def accumulate(
             (upcoming.after(first).start + line).prefetch(2)
 
         def vectors(step: int) -> list[Var]:
-            return [(panel + step * tile.step_elements).load(vector_length).to(dot.weights) for panel in panels]
+            return [
+                x.to(dot.weights) for x in _load_all(k, [p + step * tile.step_elements for p in panels], vector_length)
+            ]
 
         def spread(row: int, step: int) -> Var:
             if by_lane:
@@ -185,17 +202,28 @@ def accumulate(
             return some.splat(tile.lanes).view(dot.data)
 
         for step in range(0, steps, together):
-            shared = vectors(step) if together == 1 else None
             if by_lane:
-                for at, vector in enumerate(shared or ()):
+                for at, vector in enumerate(vectors(step)):
                     for row, slot in enumerate(range(at, len(sums), len(panels))):
                         sums[slot] = instructions.dot(k, dot, sums[slot], spread(row, step), vector)
-                if step % 2 and steps > 4:
+                if steps > 4:
                     sums[:] = instructions.pin(k, sums)
                 continue
+            spanned = range(step, min(step + together, steps))
+            # Where loads ride on the multiplies, a span's weights are read again for each row instead of held.
+            shared = [vectors(at) for at in spanned] if together == 1 or k.target.multiplies_by_lane else None
             for row in range(len(rows)):
                 own = slice(row * len(panels), (row + 1) * len(panels))
-                operands = [(spread(row, at), shared or vectors(at)) for at in range(step, min(step + together, steps))]
+                if dot.span and k.target.multiplies_by_lane:
+                    some = data(
+                        sources[row] + step * tile.depth,
+                        len(spanned),
+                        min(count - step * tile.depth, len(spanned) * tile.depth),
+                    )
+                    spreads = [some.shuffle([at] * tile.lanes).view(dot.data) for at in range(len(spanned))]
+                else:
+                    spreads = [spread(row, at) for at in spanned]
+                operands = list(zip(spreads, shared or map(vectors, spanned), strict=True))
                 sums[own] = instructions.dot_row(k, dot, sums[own], operands)
 
     if isinstance(length, int) and ceil_div(length, tile.depth) * len(sums) <= _MOST_UNROLLED and not by_lane:

@@ -12,11 +12,29 @@ from strop.backends.cpu.targets.target import Dot, Instructions, Target
 
 class NeonInstructions(Instructions):
     def dot(self, k: Emitter, dot: Dot, sums: Var, data: Var, weights: Var) -> Var:
-        if dot.sums.kind == "f" or sums.lanes != 4:
+        if dot.sums.kind == "f" or dot.span or sums.lanes != 4:
             return super().dot(k, dot, sums, data, weights)
         if dot.depth == 4:
             return k.call("llvm.aarch64.neon.sdot.v4i32.v16i8", sums, sums, weights, data)
         return sums + k.call("llvm.aarch64.neon.smull.v4i32", sums, weights, data)
+
+    def dot_row(
+        self, k: Emitter, dot: Dot, sums: Sequence[Var], steps: Sequence[tuple[Var, Sequence[Var]]]
+    ) -> list[Var]:
+        if not dot.span or sums[0].lanes != 4:
+            return super().dot_row(k, dot, sums, steps)
+        like = k.full(0, np.int16, 8)
+        partial: list[Var] = []
+        for data, weights in steps:
+            # Every second vector of weights is a register's upper half, which needs the data there too.
+            (both,) = self.pin(k, [data.view(np.uint16).shuffle([0] * 8).view(np.int8)])
+            products = [
+                k.call("llvm.aarch64.neon.smull.v8i16", like, vector, both.part(at % 2 * 8, 8))
+                for at, vector in enumerate(weights)
+            ]
+            partial = self.pin(k, [a + b for a, b in zip(partial, products, strict=True)] if partial else products)
+        pairs = [k.call("llvm.aarch64.neon.saddlp.v4i32.v8i16", sums[0], total) for total in partial]
+        return self.pin(k, [total + pair for total, pair in zip(sums, pairs, strict=True)])
 
     def dot_pairs(self, k: Emitter, sums: Var, rows: Var, columns: Var) -> Var:
         return k.call("llvm.aarch64.neon.smmla.v4i32.v16i8", sums, sums, rows, columns)
@@ -55,7 +73,12 @@ NEON = Target(
     registers=32,
     integer_dots=(Dot.of(np.int16, np.int16, np.int32, 1),),
     instructions=NeonInstructions(),
+    product_dots=tuple(
+        Dot.of(np.int8, np.int8, np.int32, 2, is_fused=False, cycles=cycles, span=span)
+        for span, cycles in ((2, 0.85), (4, 0.7), (8, 0.65))
+    ),
     multiplies_by_lane=True,
+    rounds_by_adding=True,
     extremes_keep_nan=True,
 )
 NEON_DOT = replace(
@@ -64,6 +87,7 @@ NEON_DOT = replace(
     features=("neon", "dotprod"),
     integer_dots=(Dot.of(np.int8, np.int8, np.int32, 4), *NEON.integer_dots),
     half_extensions=(("float16", "fullfp16"),),
+    product_dots=(),
     l1_bytes=64 << 10,
 )
 NEON_I8MM = replace(

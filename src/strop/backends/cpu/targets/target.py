@@ -28,7 +28,7 @@ class Dot:
     cycles: float = 0.5
     """Per vector, at full rate."""
     span: int = 0
-    """If not zero, pairs of products from this many steps are added in 16 bits, which the weights must not overflow."""
+    """If not zero, each half of the products of this many steps is added in 16 bits, which weights must not overflow."""
     row_pairs: bool = False
     """Whether the instruction multiplies two rows by two columns."""
 
@@ -127,6 +127,8 @@ class Target:
     rounds_floats: bool = True
     extremes_keep_nan: bool = False
     """Whether a float minimum or maximum that gives NaN for either operand is one instruction."""
+    rounds_by_adding: bool = False
+    """Whether an addition and a truncation beat converting to integers and narrowing with saturation."""
     masks_bytes: bool = False
     """Whether masked loads and stores are single instructions for every dtype."""
     l1_bytes: int = 32 << 10

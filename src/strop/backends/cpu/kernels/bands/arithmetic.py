@@ -1,9 +1,10 @@
 """Which multiply-add instruction a layer uses, and its weights and bias restated for that instruction."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from strop.graph import Array, Encoding, Node
 from strop.ops.contraction import Contraction, MatMul
 
 _Made = TypeVar("_Made")
+Excess = Literal["refuse", "shift", "keep"]
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,10 @@ class Products:
 
     @property
     def largest_result(self) -> float:
-        return float(((self._largest_sums + np.abs(self.bias)) * np.float64(1) * self.multiplier).max())
+        """Infinite where scaling could overflow float32."""
+        assert self.multiplier is not None
+        largest = float(((self._largest_sums + np.abs(self.bias)) * self.multiplier.astype(np.float64)).max())
+        return largest if largest < 2**100 else math.inf
 
 
 def products_of(node: Node) -> Products:
@@ -98,7 +103,8 @@ class Arithmetic:
     multiplier: Array | None = None
     fill: int = 0
     weight_zero: int = 0
-    is_tame: bool = False
+    bound: float = math.inf
+    """On the size of the finished sums."""
     late_bias: Array | None = None
     """A bias that the sums' type cannot hold, which is added to them in a wider one."""
 
@@ -126,8 +132,12 @@ def dots_for(products: Products, target: Target) -> tuple[Dot, ...]:
     return target.integer_dots if products.is_integer else target.half_dots if products.weights_are_half else ()
 
 
-def choose_arithmetic(products: Products, dots: Sequence[Dot], *, sums_rows: bool = False) -> Arithmetic:
-    """The first of `dots` that is exact. Only a kernel that `sums_rows` can take weights with a zero point."""
+def choose_arithmetic(products: Products, dots: Sequence[Dot], *, excess: Excess = "refuse") -> Arithmetic:
+    """The first of `dots` that is exact.
+
+    Weights outside an instruction's range are refused, or shifted into it for a kernel that sums rows,
+    or kept as they are for one that sets the excess aside.
+    """
     weights, bias, multiplier = products.weights, products.bias, products.multiplier
     if not products.is_integer:
         for dot in dots:
@@ -137,26 +147,28 @@ def choose_arithmetic(products: Products, dots: Sequence[Dot], *, sums_rows: boo
         dot = FLOAT64_DOT if weights.dtype == np.float64 else FLOAT32_DOT
         return Arithmetic(dot, Storage(dot.data), weights, bias)
     largest = products.largest_sum + int(np.abs(bias).max())
-    is_tame = multiplier is not None and products.largest_result < 2**30
+    bound = math.inf if multiplier is None else products.largest_result
     zero = zero_point(products.data)
     # Plain integer sums may wrap; scaled ones must not.
     for dot in dots if multiplier is None or products.largest_sum < 2**31 else ():
         fill = _shift_into(products.data_range, dot.data)
-        weight_zero = 0 if dot.span else _shift_into(products.weight_range, dot.weights)
-        if fill is None or weight_zero is None or (weight_zero and not sums_rows):
+        weight_zero = 0 if excess == "keep" else _shift_into(products.weight_range, dot.weights)
+        if fill is None or weight_zero is None or (weight_zero and excess == "refuse"):
             continue
         late_bias = bias.astype(np.float64) if multiplier is not None and largest >= 2**31 else None
         start = (bias if late_bias is None else 0) - fill * products.totals
         shifted = (
-            weights if dot.span else (weights + weight_zero if weight_zero else weights).astype(dot.weights, copy=False)
+            weights
+            if excess == "keep"
+            else (weights + weight_zero if weight_zero else weights).astype(dot.weights, copy=False)
         )
         storage = Storage(dot.data, zero - fill)
         return Arithmetic(
-            dot, storage, shifted, start.astype(np.int32), multiplier, fill, weight_zero, is_tame, late_bias
+            dot, storage, shifted, start.astype(np.int32), multiplier, fill, weight_zero, bound, late_bias
         )
     wide = FLOAT64_DOT  # Exact for any sum of 16-bit products.
     storage = Storage(wide.data, zero)
-    return Arithmetic(wide, storage, weights.astype(wide.weights), bias.astype(wide.sums), multiplier, is_tame=is_tame)
+    return Arithmetic(wide, storage, weights.astype(wide.weights), bias.astype(wide.sums), multiplier, bound=bound)
 
 
 def _shift_into(span: tuple[int, int], dtype: np.dtype[np.integer]) -> int | None:

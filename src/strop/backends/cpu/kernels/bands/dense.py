@@ -19,6 +19,8 @@ from strop.plan.fusion import Group
 
 # Weights smaller than this stay in cache from one band to the next.
 _PREFETCH_BYTES = 128 << 10
+# Per vector of an extra step, which shares its widening with no other.
+_OUTLIER_CYCLES = 1.2
 
 
 @dataclass(frozen=True)
@@ -34,13 +36,23 @@ class _Panel:
 
 class Dense(Stage):
     def __init__(
-        self, group: Group, geometry: Geometry, products: Products, target: Target, dots: Sequence[Dot]
+        self,
+        group: Group,
+        geometry: Geometry,
+        products: Products,
+        target: Target,
+        dots: Sequence[Dot],
+        sets_aside: bool = False,
     ) -> None:
+        """One that `sets_aside` gives weights that its instruction cannot take extra steps of their own."""
         super().__init__(group, geometry)
+        self.sets_aside = sets_aside
         self.target, self.group_channels = target, products.weights.shape[-1]
         self.groups = geometry.channels // self.group_channels
         self.columns = geometry.output_channels // self.groups
-        self.arithmetic = choose_arithmetic(products, dots, sums_rows=self.groups == 1)
+        self.arithmetic = choose_arithmetic(
+            products, dots, excess="keep" if sets_aside else "shift" if self.groups == 1 else "refuse"
+        )
         self.storage, self.fill, self.is_integer = self.arithmetic.storage, self.arithmetic.fill, products.is_integer
         # Neighbouring taps of a row, or of a sequence, are one run of memory, unless dilation or groups part them.
         y, x = geometry.y, geometry.x
@@ -55,7 +67,7 @@ class Dense(Stage):
         fits_bytes = dot.weights == np.int16 and -128 <= products.weight_range[0] <= products.weight_range[1] <= 127
         self.weight_dtype = np.dtype(np.int8) if is_lean and fits_bytes else dot.weights
         self.weight_bytes = products.weights.size * self.weight_dtype.itemsize
-        self.overreads = dot in target.product_dots and self.run_length % dot.depth != 0
+        self.overreads = (sets_aside or dot.row_pairs) and self.run_length % dot.depth != 0
         self._extra_steps: dict[int, float] = {}
         self.name = "convolution" if geometry.taps > 1 else "product"
         self.prepare(typical(y.outputs), 0)
@@ -73,11 +85,9 @@ class Dense(Stage):
         tile = self._tile_for(rows)
         pixels = rows * typical(self.geometry.x.outputs)
         steps: float = self.runs * ceil_div(self.run_length, tile.depth)
-        steps += (
-            self._outlier_steps(tile) * (self.target.product_dots[0].cycles + 0.15) / tile.dot.cycles
-            if tile.dot.span
-            else 0
-        )
+        steps += self._outlier_steps(tile) * _OUTLIER_CYCLES / tile.dot.cycles if self.sets_aside else 0
+        if self.arithmetic.weight_zero:  # Row sums cost about as much as one more vector and its finishing.
+            steps += (steps + 16) * tile.lanes / max(self.columns, tile.lanes) / 2
         return self.groups * tile_cycles(tile, self.target, pixels, self.columns, steps)
 
     def _outlier_steps(self, tile: Tile) -> float:
@@ -85,7 +95,7 @@ class Dense(Stage):
         if tile.columns not in self._extra_steps:
             sample = self.arithmetic.weights[: 2 * tile.columns]
             packed = pack_panels(tile, sample.reshape(len(sample), self.runs, -1))
-            extra = len(split_outliers(packed, tile.dot.span)[1].steps)
+            extra = len(split_outliers(packed, tile.dot)[1].steps)
             self._extra_steps[tile.columns] = extra / len(packed) + 0.3 * bool(extra)
         return self._extra_steps[tile.columns]
 
@@ -103,8 +113,8 @@ class _Band:
         packed = pack_panels(tile, arithmetic.weights.reshape(stage.groups, stage.columns, stage.runs, -1))
         self.panels_per_group, self.panel_elements = packed.shape[1], packed[0, 0].size
         self.outliers: Outliers | None = None
-        if tile.dot.span:
-            packed, self.outliers = split_outliers(packed.reshape(-1, *packed.shape[2:]), tile.dot.span)
+        if stage.sets_aside:
+            packed, self.outliers = split_outliers(packed.reshape(-1, *packed.shape[2:]), tile.dot)
         self.weights = k.weights(packed.astype(stage.weight_dtype, copy=False))
         self.by_slot, self.table = per_array(self._by_slot), per_array(k.weights)
         self.row_terms = self._sum_rows() if arithmetic.weight_zero else None
@@ -200,7 +210,7 @@ class _Band:
         tap_rows, runs = np.divmod(outliers.runs, self.stage.runs_per_row)
         along = runs * geometry.x.dilation * geometry.channels + outliers.steps * tile.depth
         places = k.weights(np.stack([along, tap_rows * geometry.y.dilation], 1).astype(np.int32))
-        single, count = replace(tile, dot=k.target.product_dots[0]), len(sums) // len(panels)
+        single, count = replace(tile, dot=replace(tile.dot, span=min(tile.dot.span, 1))), len(sums) // len(panels)
         for at, panel in enumerate(panels):  # Several only where there is one row.
             own, bounds = sums[at * count : (at + 1) * count], self.table(outliers.starts) + panel.number
             for step in k.range(bounds.load(), (bounds + 1).load(), carry=own):
@@ -266,4 +276,4 @@ class _Band:
             for pixel in pixels
             for panel, at in vectors
         ]
-        self.sink.store(results, places, in_steps=arithmetic.multiplier is not None, is_tame=arithmetic.is_tame)
+        self.sink.store(results, places, in_steps=arithmetic.multiplier is not None, bound=arithmetic.bound)

@@ -9,9 +9,10 @@ from strop.backends.cpu.kernels.bands.arithmetic import Products, choose_arithme
 from strop.backends.cpu.kernels.bands.stage import Geometry, Plane, Share, Sink
 from strop.backends.cpu.kernels.bands.window import Block, Strip, WindowStage
 from strop.backends.cpu.kernels.kernel import Kernel
-from strop.backends.cpu.targets import Target
+from strop.backends.cpu.targets import Dot, Target
 from strop.backends.cpu.targets.target import SEGMENT_BYTES
 from strop.graph import Array
+from strop.graph.dims import ceil_div
 from strop.plan.fusion import Group
 
 Tap = tuple[int, int]
@@ -50,6 +51,9 @@ class Depthwise(WindowStage):
         # Interleaving pads with zero weights, which would turn a neighbouring float infinity into NaN.
         dots = [dot for dot in dots_for(products, target) if products.is_integer or dot.depth == 1]
         self.arithmetic = choose_arithmetic(products, dots)
+        self.weights, self.excess = self.arithmetic.weights, None
+        if products.is_integer and self.arithmetic.dot in dots[1:]:
+            self._keep_bytes(products, dots[0], target)
         self.storage, self.fill, self.is_integer = self.arithmetic.storage, self.arithmetic.fill, products.is_integer
         dot = self.arithmetic.dot
         self.depth = dot.depth
@@ -58,6 +62,16 @@ class Depthwise(WindowStage):
         # Beside the sums live the weights of one line of taps, and the loads being interleaved.
         free = target.registers - (not dot.is_fused) - self.depth * (min(self.along.taps, 3) + 1)
         self.longest_strip = max(min(free // self.depth, 8), 1)
+
+    def _keep_bytes(self, products: Products, dot: Dot, target: Target) -> None:
+        """Use a byte instruction after all, if few blocks have weights that pass int8. Those take a second pass."""
+        fitting = np.clip(products.weights, -128, 127)
+        excess = products.weights - fitting
+        blocks = np.unique(np.flatnonzero(excess.any((1, 2, 3))) // target.vector_bytes)
+        is_rare = 2 * len(blocks) <= ceil_div(len(excess), target.vector_bytes) or target.multiplies_by_lane
+        if products.data.dtype.itemsize == 1 and is_rare and np.abs(excess).max() <= 127:
+            self.arithmetic = choose_arithmetic(products, [dot], excess="keep")
+            self.weights, self.excess = fitting.astype(np.int8), excess.astype(np.int8)
 
     def sum_lanes(self) -> int:
         return self.target.lanes(self.arithmetic.dot.sums)
@@ -89,13 +103,23 @@ class Depthwise(WindowStage):
         return start + block.channel * values[0].size if is_whole else start
 
     def _sums(self, k: Kernel, strip: Strip, pitch: Index) -> list[Var]:
+        block = strip.block
+        bias, lanes = self._pack(k, block, self.arithmetic.bias), block.elements // self.depth
+        sums = [(bias + part * lanes).load(lanes) for part in range(self.depth)] * strip.length
+        self._add_products(k, strip, pitch, self.weights, sums)
+        if self.excess is not None:
+            channels = self.excess.any((1, 2, 3))
+            blocks = np.logical_or.reduceat(channels, range(0, len(channels), self.full_width))
+            with k.when((k.weights(blocks) + block.channel // self.full_width).load(), sums):
+                self._add_products(k, strip, pitch, self.excess, sums)
+        return sums
+
+    def _add_products(self, k: Kernel, strip: Strip, pitch: Index, values: Array, sums: list[Var]) -> None:
         arithmetic, block, depth, lines = self.arithmetic, strip.block, self.depth, self._lines()
         rows, columns = self.across.taps, self.along.taps
-        table = np.pad(arithmetic.weights.reshape(-1, rows, columns), [(0, 0), (0, depth), (0, depth)])
+        table = np.pad(values.reshape(-1, rows, columns), [(0, 0), (0, depth), (0, depth)])
         taps = np.array([taps for line in lines for taps in line])
         weights = self._pack(k, block, table[:, taps[..., 0], taps[..., 1]])
-        bias, lanes = self._pack(k, block, arithmetic.bias), block.elements // depth
-        sums = [(bias + part * lanes).load(lanes) for part in range(depth)] * strip.length
 
         def add_line(line: Sequence[Sequence[Tap]], window: Pointer, line_weights: Pointer) -> None:
             uses: dict[tuple[Tap, ...], list[tuple[int, int]]] = {}
@@ -134,7 +158,6 @@ class Depthwise(WindowStage):
             )
         for line in range(looped, len(lines)):
             add_long_line(lines[line], strip.window, weights + line * line_elements)
-        return sums
 
     def finish(self, k: Kernel, strip: Strip, sums: list[Var]) -> list[Var]:
         lanes, table = sums[0].lanes, per_array(lambda values: self._pack(k, strip.block, values))
@@ -151,4 +174,4 @@ class Depthwise(WindowStage):
         for strip in self.strips(k, source, sink, top, bottom):
             results = self.finish(k, strip, self._sums(k, strip, source.pitch))
             order = _interleaved_order(strip.block.elements, self.depth, self.storage.dtype.itemsize).tolist()
-            strip.store(k, sink, results, order, in_steps=self.is_integer, is_tame=self.arithmetic.is_tame)
+            strip.store(k, sink, results, order, in_steps=self.is_integer, bound=self.arithmetic.bound)

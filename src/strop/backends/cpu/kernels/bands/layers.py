@@ -1,13 +1,13 @@
 """Which stage computes a layer, and when it needs a `Feed` before it."""
 
-from strop.backends.cpu.kernels.bands.arithmetic import dots_for, products_of
+from strop.backends.cpu.kernels.bands.arithmetic import Products, dots_for, products_of
 from strop.backends.cpu.kernels.bands.dense import Dense
 from strop.backends.cpu.kernels.bands.depthwise import Depthwise
 from strop.backends.cpu.kernels.bands.pooling import AveragePool, MaxPool
 from strop.backends.cpu.kernels.bands.stage import Stage, geometry_of
 from strop.backends.cpu.kernels.bands.winograd import winograd_stages
 from strop.backends.cpu.kernels.codes import Storage
-from strop.backends.cpu.targets import Target
+from strop.backends.cpu.targets import Dot, Target
 from strop.graph import Node
 from strop.graph.dims import typical
 from strop.ops.contraction import Conv, MatMul
@@ -24,6 +24,13 @@ def is_banded(node: Node) -> bool:
         weights = node.inputs[1]
         return weights.rank == 2 and all(value.constant is not None for value in node.inputs[1:])
     return isinstance(node.op, Conv | Pool)
+
+
+def _byte_dots(products: Products, target: Target) -> list[Dot]:
+    """The instructions that would take this layer if some weights were set aside."""
+    low, high = products.weight_range
+    dots = [dot for dot in (*target.integer_dots, *target.product_dots) if dot.weights.itemsize == 1]
+    return [dot for dot in dots if dot.span or low < -128 or high > 127]
 
 
 def stage_of(group: Group, target: Target) -> Stage:
@@ -43,8 +50,12 @@ def stage_of(group: Group, target: Target) -> Stage:
 
     options: list[Stage] = [Dense(group, geometry, products, target, dots_for(products, target))]
     if products.is_integer and products.data.dtype.itemsize == 1 and geometry.channels == products.weights.shape[-1]:
-        dots = target.product_dots if geometry.output_channels > target.lanes() // 2 else ()
-        options += [Dense(group, geometry, products, target, [dot]) for dot in dots]
+        # An extra step repeats a whole vector of columns, so there must be enough of them not to be folded.
+        if geometry.output_channels > target.lanes() // 2:
+            options += [
+                Dense(group, geometry, products, target, [dot], sets_aside=True) for dot in _byte_dots(products, target)
+            ]
+            options += [Dense(group, geometry, products, target, [dot]) for dot in target.product_dots if not dot.span]
     return min([*options, *winograd_stages(group, geometry, products, target)], key=cost)
 
 

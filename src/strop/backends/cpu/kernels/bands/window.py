@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from strop.backends.cpu.emit import Index, Pointer, Var
 from strop.backends.cpu.kernels.bands.stage import Plane, Sink, Stage
@@ -49,7 +50,7 @@ class Strip:
         return index * self.block.pixels * self.stride
 
     def store(
-        self, k: Kernel, sink: Sink, results: Sequence[Var], order: Sequence[int] | None = None, **how: bool
+        self, k: Kernel, sink: Sink, results: Sequence[Var], order: Sequence[int] | None = None, **how: Any
     ) -> None:
         """Lane `i` of each load's worth of results belongs at its element `order[i]`."""
         block, lanes = self.block, results[0].lanes
@@ -107,12 +108,12 @@ class WindowStage(Stage):
         pixels = self.full_width // width if spans else min(self.full_width // width, self.depth)
         return Block(channels - rest, rest, width, pixels if self.shares_vectors else 1)
 
-    def _pieces(self, k: Kernel, start: Index, stop: Index, pixels: int) -> Iterator[tuple[Index, int, int]]:
+    def _pieces(self, k: Kernel, start: Index, stop: Index, kind: Block) -> Iterator[tuple[Index, int, int]]:
         """(first output, loads, pixels per load) for strips that cover a range."""
-        extent = stop - start
+        extent, pixels = stop - start, kind.pixels
         if isinstance(extent, int):
             while pixels > extent:
-                pixels //= 2
+                pixels = pixels // 2 if pixels // 2 * kind.width >= self.depth else 1
             strips = ceil_div(extent, self.longest_strip * pixels)
             length = min(ceil_div(extent, strips * pixels), extent // pixels)
             size = length * pixels
@@ -136,7 +137,7 @@ class WindowStage(Stage):
         for row in [top] if self.is_vertical else k.range(top, bottom):
             for kind in filter(None, [*kinds, self.last_block(sink)]):
                 span = (top, bottom) if self.is_vertical else (0, k.size(x.outputs))
-                for first, length, pixels in self._pieces(k, *span, kind.pixels):
+                for first, length, pixels in self._pieces(k, *span, kind):
                     at = (first, 0) if self.is_vertical else (row, first)
                     window = source.at(at[0] * y.stride, at[1] * x.stride)
                     is_whole = kind.count == self.full_width

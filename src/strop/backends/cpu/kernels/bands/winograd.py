@@ -309,7 +309,7 @@ class Winograd(Stage):
                 fetch = per_array(lambda values, at=offset: (table(values) + channel + at).load(tile.lanes))
                 results.append(arithmetic.finish(value + fetch(arithmetic.bias), fetch))
                 places.append(sink.place(row, column, channel, min(tile.lanes, count - offset), offset=offset))
-            sink.store(results, places, in_steps=arithmetic.multiplier is not None, is_tame=arithmetic.is_tame)
+            sink.store(results, places, in_steps=arithmetic.multiplier is not None, bound=arithmetic.bound)
 
         rows = k.min((bottom - origin[0] + y.dilation - 1) // y.dilation, self.down.outputs)
         columns = k.min((k.size(x.outputs) - origin[1] + x.dilation - 1) // x.dilation, self.across.outputs)
