@@ -148,11 +148,11 @@ def pool_depth_alone(g: Rewriter, node: Node) -> Value | None:
     assert isinstance(op, Pool)
     if x.rank <= 4:
         return None
-    first, rest = (
-        Pool(op.strides[at], op.dilations[at], op.pads[at], op.function, op.window[at], op.counted and op.counted[at])
-        for at in (slice(1), slice(1, None))
-    )
-    slabs = g.apply(first, g.reshape(x, (*x.shape[:2], product(x.shape[2:]))), out=x.encoding)
+    counted = op.counted or ((0, 0),) * len(op.pads)
+    none, window = (0, 0), (op.window[0], 1)
+    first = Pool((op.strides[0], 1), (op.dilations[0], 1), (op.pads[0], none), op.function, window, (counted[0], none))
+    rest = Pool(op.strides[1:], op.dilations[1:], op.pads[1:], op.function, op.window[1:], counted[1:])
+    slabs = g.apply(first, g.reshape(x, (*x.shape[:2], product(x.shape[2:-1]), x.shape[-1])), out=x.encoding)
     images = g.reshape(slabs, (x.shape[0] * result.shape[1], *x.shape[2:]))
     return g.reshape(g.apply(rest, images, out=result.encoding), result.shape)
 

@@ -220,7 +220,7 @@ def accumulate(
                         len(spanned),
                         min(count - step * tile.depth, len(spanned) * tile.depth),
                     )
-                    spreads = [some.shuffle([at] * tile.lanes).view(dot.data) for at in range(len(spanned))]
+                    spreads = [some.shuffle([at] * k.target.lanes(unit)).view(dot.data) for at in range(len(spanned))]
                 else:
                     spreads = [spread(row, at) for at in spanned]
                 operands = list(zip(spreads, shared or map(vectors, spanned), strict=True))

@@ -27,7 +27,7 @@ class NeonInstructions(Instructions):
         partial: list[Var] = []
         for data, weights in steps:
             # Every second vector of weights is a register's upper half, which needs the data there too.
-            (both,) = self.pin(k, [data.view(np.uint16).shuffle([0] * 8).view(np.int8)])
+            (both,) = self.pin(k, [data])
             products = [
                 k.call("llvm.aarch64.neon.smull.v8i16", like, vector, both.part(at % 2 * 8, 8))
                 for at, vector in enumerate(weights)

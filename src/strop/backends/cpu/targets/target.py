@@ -28,7 +28,7 @@ class Dot:
     cycles: float = 0.5
     """Per vector, at full rate."""
     span: int = 0
-    """If not zero, each half of the products of this many steps is added in 16 bits, which weights must not overflow."""
+    """If not zero, products from this many steps are added in 16 bits, which the weights must not overflow."""
     row_pairs: bool = False
     """Whether the instruction multiplies two rows by two columns."""
 
@@ -70,7 +70,10 @@ class Instructions:
     ) -> list[Var]:
         """One row of a register tile, for one step or up to `dot.span`: each step's data and vectors of weights."""
         for data, weights in steps:
-            sums = [self.dot(k, dot, total, data, vector) for total, vector in zip(sums, weights, strict=True)]
+            sums = [
+                self.dot(k, dot, total, data.part(0, vector.lanes), vector)
+                for total, vector in zip(sums, weights, strict=True)
+            ]
         return list(sums)
 
     def round(self, k: Emitter, x: Var) -> Var:

@@ -49,13 +49,15 @@ def stage_of(group: Group, target: Target) -> Stage:
         return max(arithmetic, memory) + 0.3 * min(arithmetic, memory)
 
     options: list[Stage] = [Dense(group, geometry, products, target, dots_for(products, target))]
-    if products.is_integer and products.data.dtype.itemsize == 1 and geometry.channels == products.weights.shape[-1]:
-        # An extra step repeats a whole vector of columns, so there must be enough of them not to be folded.
-        if geometry.output_channels > target.lanes() // 2:
-            options += [
-                Dense(group, geometry, products, target, [dot], sets_aside=True) for dot in _byte_dots(products, target)
-            ]
-            options += [Dense(group, geometry, products, target, [dot]) for dot in target.product_dots if not dot.span]
+    is_plain_bytes = (
+        products.is_integer and products.data.dtype.itemsize == 1 and geometry.channels == products.weights.shape[-1]
+    )
+    # These instructions work on whole vectors of columns, so there must be too many to fold.
+    if is_plain_bytes and geometry.output_channels > target.lanes() // 2:
+        options += [
+            Dense(group, geometry, products, target, [dot], sets_aside=True) for dot in _byte_dots(products, target)
+        ]
+        options += [Dense(group, geometry, products, target, [dot]) for dot in target.product_dots if not dot.span]
     return min([*options, *winograd_stages(group, geometry, products, target)], key=cost)
 
 
