@@ -94,7 +94,7 @@ def _edges(dtype):
     "target", TARGETS[:1] + [pytest.param(*t.values, id=t.id, marks=[*t.marks, pytest.mark.slow]) for t in TARGETS[1:]]
 )
 @pytest.mark.parametrize(
-    "dtype", map(np.dtype, ["float32", "float64", "int8", "uint8", "int32", "int64", "uint64", "bool"]), ids=str
+    "dtype", list(map(np.dtype, ["float32", "float64", "int8", "uint8", "int32", "int64", "uint64", "bool"])), ids=str
 )
 def test_every_function_agrees_at_the_edges_of_its_dtype(dtype, target):
     arrays = [np.array(side, dtype) for side in zip(*itertools.product(_edges(dtype), repeat=2), strict=True)]
@@ -117,7 +117,7 @@ def test_every_function_agrees_at_the_edges_of_its_dtype(dtype, target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("source", map(np.dtype, ["float32", "float64", "int64", "uint8", "bool"]), ids=str)
+@pytest.mark.parametrize("source", list(map(np.dtype, ["float32", "float64", "int64", "uint8", "bool"])), ids=str)
 def test_casts_saturate(source, target):
     g, x = Builder(), _edges(source)
     value = g.input("x", x.shape, source)
