@@ -63,7 +63,7 @@ def test_steps_of_several_backends_keep_their_places():
     g = strop.Builder()
     x = g.softmax(dense(g, g.input("x", (4, 16)), "before"))
     with g.layer("sort"):
-        (x,) = custom(g, "ProfiledSort", [x], {}, None)
+        (x,) = custom(g, "ProfiledSort", [x])
     report = strop.profile(g.build(g.softmax(dense(g, x, "after"))), calls=2)
     middle = step_of(report, "sort")
     assert (middle.backend, middle.share_of_peak, middle.arena_bytes) == ("reference", None, 0) and middle.declined

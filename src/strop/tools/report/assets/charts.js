@@ -21,9 +21,12 @@ function roundTicks(low, high, count, least = 0) {
   return Array.from({ length: Math.floor(high / gap) - first + 1 }, (_, index) => (first + index) * gap);
 }
 
-function powersOfTen(low, high) {
-  const first = Math.ceil(Math.log10(low));
-  return Array.from({ length: Math.floor(Math.log10(high)) - first + 1 }, (_, index) => 10 ** (first + index));
+/** Powers of ten, with two and five times each where those are few. */
+function logarithmicTicks(low, high) {
+  const first = Math.floor(Math.log10(low));
+  const powers = Array.from({ length: Math.floor(Math.log10(high)) - first + 1 }, (_, index) => 10 ** (first + index));
+  const factors = high / low < 200 ? [1, 2, 5] : [1];
+  return powers.flatMap((power) => factors.map((factor) => factor * power)).filter((tick) => tick >= low && tick <= high);
 }
 
 class Chart {
@@ -106,7 +109,7 @@ function drawTimeline() {
   const strip = chart.bottom - 18;
   const highest = Math.max(1, largest(visibleSteps().map((step) => step.share_of_peak)));
   const y = linear(0, highest, strip - 1, chart.top);
-  chart.xAxis(x, roundTicks(start, end, (chart.right - chart.left) / 110, end / 200), timeText);
+  chart.xAxis(x, roundTicks(start, end, (chart.right - chart.left) / 110, end / 200), (at) => (at ? timeText(at) : "0"));
   chart.yAxis(y, roundTicks(0, highest, 3), (share) => percentText(share));
   for (const step of visibleSteps()) {
     const [left, right] = [x(stepStarts[step.index]), x(stepStarts[step.index + 1])];
@@ -175,8 +178,8 @@ function drawRoofline() {
   const lowest = Math.min(smallest(measured.map(rate)) / 2, smallest(Object.values(ceilings)) / 20);
   const highest = largest([...measured.map(rate), ...Object.values(ceilings)]) * 1.7;
   const [x, y] = [logarithmic(...range, chart.left, chart.right), logarithmic(lowest, highest, chart.bottom, chart.top)];
-  chart.xAxis(x, powersOfTen(...range), numberText);
-  chart.yAxis(y, powersOfTen(lowest, highest), numberText);
+  chart.xAxis(x, logarithmicTicks(...range), numberText);
+  chart.yAxis(y, logarithmicTicks(lowest, highest), numberText);
   chart.label("operations per byte", (chart.left + chart.right) / 2, chart.bottom + 27, "middle");
   chart.label("GOP/s", 0, 0, "middle", { transform: `translate(9 ${(chart.top + chart.bottom) / 2}) rotate(-90)` });
   drawRoofs(chart, x, y, range, lowest, ceilings);

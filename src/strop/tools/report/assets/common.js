@@ -26,7 +26,7 @@ function withUnit(number, units) {
   const [factor, unit] = units.find(([size]) => number >= size) ?? units.at(-1);
   return `${numberText(number / factor)} ${unit}`;
 }
-const timeText = (seconds) => withUnit(seconds, [[1, "s"], [1e-3, "ms"], [1e-6, "\u00b5s"]]);
+const timeText = (seconds) => withUnit(seconds, [[1, "s"], [1e-3, "ms"], [1e-6, "\u00b5s"], [1e-9, "ns"]]);
 const sizeText = (bytes) => withUnit(bytes, [[1e9, "GB"], [1e6, "MB"], [1e3, "kB"], [1, "B"]]);
 const gigaOperations = (multiplyAdds) => 2e-9 * multiplyAdds;
 
