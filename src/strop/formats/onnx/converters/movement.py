@@ -96,6 +96,8 @@ def _place(g: OnnxBuilder, index: Dim, size: Dim, low: Dim, high: Dim) -> Dim:
         if abs(index) < LARGEST_SYMBOL:
             at_least(abs(index), size, "a slice's end")
         return high if index > 0 else minimum(low, high)
+    if index == 0 and high == size:
+        return 0
     negative = g.is_negative(index)
     wraps = minimum(maximum(-index, 0), 1) if negative is None else int(negative)
     return minimum(maximum(index + wraps * size, low), high)
@@ -121,7 +123,8 @@ def slice_(
         else:
             origin[axis] = _place(g, start, size, 0, size - 1)
             span = origin[axis] - _place(g, end, size, -1, size - 1)
-        shape[axis] = maximum(ceil_div(span, abs(step)), 0)
+        # A size is never negative, although its expression may not show that.
+        shape[axis] = ceil_div(span if span == size else maximum(span, 0), abs(step))
         gaps[axis] = step if bounds(shape[axis])[1] > 1 else 1
     if tuple(shape) == x.shape and set(gaps) <= {1}:
         return x
