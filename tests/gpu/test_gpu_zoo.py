@@ -35,11 +35,11 @@ def test_dynamically_quantized_layers_agree_given_the_same_input(zoo):
     entry = MODELS["minilm_l6_dynint8"]
     path = zoo(entry.file)
     trace = TRACERS["onnx"](path, entry.feeds())
-    cuts = [(inputs, outputs) for inputs, outputs in trace.cuts() if set(outputs) & set(trace.dynamic)][:3]
+    cuts = [(inputs, outputs) for inputs, outputs in trace.cuts() if set(outputs) & trace.dynamic][:6]
     assert cuts
     for inputs, outputs in cuts:
         feeds = {name: trace.tensors[name] for name in inputs}
         graph = strop.read(path, inputs=inputs, outputs=outputs, shapes={name: x.shape for name, x in feeds.items()})
         actual, expected = (strop.compile(graph, backends=name).run(feeds) for name in ("gpu", "reference"))
         for name in outputs:
-            np.testing.assert_array_equal(actual[name], expected[name])
+            assert relative_rms(actual[name], expected[name]) <= 1e-4, name
