@@ -319,6 +319,9 @@ def symbols_of(dims: Iterable[Dim]) -> set[str]:
     return {name for dim in dims if isinstance(dim, Expr) for name in dim.symbols}
 
 
+_SYMBOLIC_FUNCTIONS: dict[str, Callable[[Dim, Dim], Dim]] = {"floordiv": _floordiv, "min": minimum, "max": maximum}
+
+
 def substitute(dim: Dim, values: Mapping[str, Dim]) -> Dim:
     """The dimension with the named symbols replaced; an integer once all are."""
     if not isinstance(dim, Expr) or not values:
@@ -334,7 +337,7 @@ def substitute(dim: Dim, values: Mapping[str, Dim]) -> Dim:
             if isinstance(left, int) and isinstance(right, int):
                 term = term * _FUNCTIONS[atom.function](left, right)
             else:
-                term = term * {"floordiv": _floordiv, "min": minimum, "max": maximum}[atom.function](left, right)
+                term = term * _SYMBOLIC_FUNCTIONS[atom.function](left, right)
         total = total + term
     return total
 

@@ -1,6 +1,7 @@
 """Restating convolutions, products and pools in the few forms that kernels take."""
 
 import itertools
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from strop.ops.movement import Slice
 from strop.ops.reduction import Pool
 from strop.ops.window import Windowed, reach
 from strop.passes.driver import Rewriter
+from strop.passes.moves import reshape_after_pointwise
 from strop.passes.patterns import Match, rule
 from strop.plan.heads import read_heads_in_place
 
@@ -213,7 +215,7 @@ def convolve_each_phase(g: Rewriter, node: Node) -> Value | None:
         np.moveaxis(weights, rank, -2)[(*phase, *(np.array(spans) - 1 - steps))] = np.moveaxis(w.constant, 0, -2)[tap]
     # New output channels run over groups, then phases, then a group's own channels.
     order = (
-        np.arange(product(op.strides) * channels).reshape(-1, op.groups, channels // op.groups).swapaxes(0, 1).ravel()
+        np.arange(math.prod(op.strides) * channels).reshape(-1, op.groups, channels // op.groups).swapaxes(0, 1).ravel()
     )
     others = [_rearranged(g, w, weights.reshape(-1, *spans, w.constant.shape[-1])[order], order % channels)]
     others += [
@@ -267,6 +269,7 @@ _RULES = (
     repeat_depthwise_input,
     pool_depth_alone,
     pool_rows_then_columns,
+    reshape_after_pointwise,
     read_heads_in_place,
 )
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from strop.backends.cpu.targets import Target
-from strop.graph import Array, Dim, TensorType
+from strop.graph import Array, Dim, TensorType, Value
 from strop.plan.memory import ArenaPlan
 
 ALIGNMENT = 64
@@ -31,6 +31,14 @@ class Address:
     base: Literal["weights", "arena", "source", "output"]
     index: int = 0
     offset: Dim = 0
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Packed(Value):
+    """A constant that is made only as it is copied into place, so that a model's weights never exist twice."""
+
+    make: Callable[[], Array]
+    """Its elements in C order, in any shape and any dtype that converts to its own."""
 
 
 @dataclass(frozen=True)
@@ -66,8 +74,8 @@ class Program:
     module: str
     kernel_count: int
     steps: list[Call | Jump]
-    weights: list[tuple[int, Array]]
-    """Each array with its offset. Some are views, to be copied in C order."""
+    weights: list[tuple[int, Packed]]
+    """Each with its offset."""
     weights_bytes: int
     arena: ArenaPlan
     scratch_bytes: tuple[Dim, ...]

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from strop.backends.cpu.emit import Emitter, Index, Pointer, Var, VectorMath
 from strop.backends.cpu.emit.values import INDEX
-from strop.backends.cpu.program import ALIGNMENT
+from strop.backends.cpu.program import ALIGNMENT, Packed
 from strop.backends.cpu.targets import Target
 from strop.graph import Array, Dim, Expr, Node, TensorType, Value
 from strop.graph.dims import ceil_div
@@ -72,6 +72,10 @@ class Kernel(Emitter):
         """An array that the generator made, aligned."""
         return self.input(Value(TensorType(array.shape, array.dtype), constant=array))
 
+    def packed(self, dtype: DTypeLike, count: int, make: Callable[[], Array]) -> Pointer:
+        """Like `weights`, for an array so large that it is made only when it is needed."""
+        return self.input(Packed(TensorType((count,), dtype), make=make))
+
     def size(self, dim: Dim) -> Index:
         """A constant size as it is, and a symbolic one as a run-time value."""
         return Var(self, self._operand(dim, "i64"), INDEX) if isinstance(dim, Expr) else int(dim)
@@ -112,7 +116,9 @@ class Kernel(Emitter):
 
 def declines_per_axis(node: Node, target: Target) -> str | None:
     """For kernels that decode and encode with one scale."""
-    return "no operand may be quantized per axis" if any(x.type.is_per_axis for x in node.inputs + node.outputs) else None
+    return (
+        "no operand may be quantized per axis" if any(x.type.is_per_axis for x in node.inputs + node.outputs) else None
+    )
 
 
 def declines_but_float32(node: Node, target: Target) -> str | None:

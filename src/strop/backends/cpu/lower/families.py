@@ -21,7 +21,7 @@ from strop.backends.cpu.kernels.kernel import Family
 from strop.backends.cpu.targets import Target
 from strop.graph import Node
 from strop.ops.contraction import Contraction
-from strop.ops.control import Control
+from strop.ops.control import If, While
 from strop.ops.movement import Reshape
 from strop.ops.reduction import Pool
 from strop.plan.legalize import obstacle
@@ -58,7 +58,7 @@ def declines(node: Node, target: Target) -> str | None:
             return f"no kernel takes {value.dtype}"
         if value.type.is_per_axis and value.constant is None:
             return "only constants may be quantized per axis"
-    if isinstance(node.op, Control):
+    if isinstance(node.op, If | While):
         reasons = (declines(inner, target) for subgraph in node.op.subgraphs for inner in subgraph.nodes)
         return next(filter(None, reasons), None)
     if isinstance(node.op, Reshape):

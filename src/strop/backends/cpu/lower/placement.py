@@ -1,15 +1,18 @@
 """Where each tensor lies: in the weights, in a caller's array, in the arena, or inside another tensor."""
 
 from collections.abc import Iterable
+from functools import partial
 
-from strop.backends.cpu.program import ALIGNMENT, Address
-from strop.graph import Array, Dim, Value
+import numpy as np
+
+from strop.backends.cpu.program import ALIGNMENT, Address, Packed
+from strop.graph import Dim, Value
 from strop.plan.memory import ArenaPlan, Buffer, plan_arena
 
 
 class Placement:
     def __init__(self) -> None:
-        self.weights: list[tuple[int, Array]] = []
+        self.weights: list[tuple[int, Packed]] = []
         self.weights_bytes = 0
         self._inside: dict[Value, tuple[Value, Dim]] = {}
         self._homes: dict[Value, Address] = {}
@@ -43,10 +46,13 @@ class Placement:
         """The tensor's address, which is then kept alive at this step."""
         root, offset = self.root(value)
         if root not in self._homes:
-            if root.constant is not None:
+            if isinstance(root, Packed) or root.constant is not None:
+                packed = (
+                    root if isinstance(root, Packed) else Packed(root.type, make=partial(np.asarray, root.constant))
+                )
                 self._homes[root] = Address("weights", 0, self.weights_bytes)
-                self.weights.append((self.weights_bytes, root.constant))
-                self.weights_bytes += -(-root.constant.nbytes // ALIGNMENT) * ALIGNMENT
+                self.weights.append((self.weights_bytes, packed))
+                self.weights_bytes += -(-int(root.type.nbytes) // ALIGNMENT) * ALIGNMENT
             else:
                 self._homes[root] = Address("arena", len(self._buffers))
                 self._buffers.append(Buffer(root.type.nbytes, step, step))

@@ -82,8 +82,9 @@ def layout_of(program: Program, states: int = 0) -> Layout:
 
 def weights_of(program: Program) -> Array:
     block = system.allocate(program.weights_bytes + SLACK)
-    for offset, array in program.weights:
-        block[offset : offset + array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
+    for offset, packed in program.weights:
+        array = packed.make()
+        block[offset : offset + int(packed.type.nbytes)].view(packed.dtype).reshape(array.shape)[...] = array
     return block
 
 

@@ -50,7 +50,7 @@ class Products:
 
     @cached_property
     def _largest_sums(self) -> Array:
-        size = np.abs(self.weights).sum((1, 2, 3), np.int64)
+        size = np.abs(self.weights, dtype=np.int32).sum((1, 2, 3), np.int64)
         positive, negative = (size + self.totals) // 2, (size - self.totals) // 2
         low, high = self.data_range
         return np.maximum(positive * high - negative * low, negative * high - positive * low)
@@ -84,9 +84,9 @@ def products_of(node: Node) -> Products:
         return Products(
             data.encoding, real, bias, weights_are_half=weights.encoding.is_half and weights.dtype == data.dtype
         )
-    centred = weights.constant.astype(f"i{2 * weights.dtype.itemsize}")
-    if weights.quantization:
-        centred -= weights.quantization.spread(weights.rank)[1].astype(centred.dtype)
+    centred, zeros = weights.constant, weights.quantization.spread(weights.rank)[1] if weights.quantization else 0
+    if np.any(zeros) or centred.dtype.kind == "u":
+        centred = np.subtract(centred, zeros, dtype=f"i{2 * centred.dtype.itemsize}", casting="unsafe")
     whole = np.zeros(channels, np.int64) if bias is None else op.integer_bias(node, bias) if data.quantization else bias
     multiplier = np.broadcast_to(op.multiplier(node), channels) if data.quantization else None
     return Products(data.encoding, arranged(centred), whole.astype(np.int64), multiplier)
@@ -99,6 +99,7 @@ class Arithmetic:
     dot: Dot
     storage: Storage
     weights: Array
+    """In any dtype that holds them."""
     bias: Array
     multiplier: Array | None = None
     fill: int = 0
@@ -143,7 +144,7 @@ def choose_arithmetic(products: Products, dots: Sequence[Dot], *, excess: Excess
         for dot in dots:
             if dot.data == products.data.dtype:
                 start, late = (bias, None) if dot.sums == bias.dtype else (np.zeros(len(bias), dot.sums), bias)
-                return Arithmetic(dot, Storage(dot.data), weights.astype(dot.weights), start, late_bias=late)
+                return Arithmetic(dot, Storage(dot.data), weights, start, late_bias=late)
         dot = FLOAT64_DOT if weights.dtype == np.float64 else FLOAT32_DOT
         return Arithmetic(dot, Storage(dot.data), weights, bias)
     largest = products.largest_sum + int(np.abs(bias).max())
@@ -157,18 +158,14 @@ def choose_arithmetic(products: Products, dots: Sequence[Dot], *, excess: Excess
             continue
         late_bias = bias.astype(np.float64) if multiplier is not None and largest >= 2**31 else None
         start = (bias if late_bias is None else 0) - fill * products.totals
-        shifted = (
-            weights
-            if excess == "keep"
-            else (weights + weight_zero if weight_zero else weights).astype(dot.weights, copy=False)
-        )
+        shifted = (weights + weight_zero).astype(dot.weights) if weight_zero else weights
         storage = Storage(dot.data, zero - fill)
         return Arithmetic(
             dot, storage, shifted, start.astype(np.int32), multiplier, fill, weight_zero, bound, late_bias
         )
     wide = FLOAT64_DOT  # Exact for any sum of 16-bit products.
     storage = Storage(wide.data, zero)
-    return Arithmetic(wide, storage, weights.astype(wide.weights), bias.astype(wide.sums), multiplier, bound=bound)
+    return Arithmetic(wide, storage, weights, bias.astype(wide.sums), multiplier, bound=bound)
 
 
 def _shift_into(span: tuple[int, int], dtype: np.dtype[np.integer]) -> int | None:

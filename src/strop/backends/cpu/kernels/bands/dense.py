@@ -65,7 +65,11 @@ class Dense(Stage):
         # A product with one row waits on memory, so its weights stay as small as they can.
         is_lean = geometry.pixels <= 2 or (isinstance(y.outputs, Expr) and group.output.rank == 2)
         fits_bytes = dot.weights == np.int16 and -128 <= products.weight_range[0] <= products.weight_range[1] <= 127
-        self.weight_dtype = np.dtype(np.int8) if is_lean and fits_bytes else dot.weights
+        self.weight_dtype = (
+            np.dtype(np.int8)
+            if (is_lean or products.weights.size > target.l2_bytes / 2) and fits_bytes
+            else dot.weights
+        )
         self.weight_bytes = products.weights.size * self.weight_dtype.itemsize
         self.overreads = (sets_aside or dot.row_pairs) and self.run_length % dot.depth != 0
         self._extra_steps: dict[int, float] = {}
@@ -115,7 +119,7 @@ class _Band:
         self.outliers: Outliers | None = None
         if stage.sets_aside:
             packed, self.outliers = split_outliers(packed.reshape(-1, *packed.shape[2:]), tile.dot)
-        self.weights = k.weights(packed.astype(stage.weight_dtype, copy=False))
+        self.weights = k.packed(stage.weight_dtype, packed.size, lambda: packed)
         self.by_slot, self.table = per_array(self._by_slot), per_array(k.weights)
         self.row_terms = self._sum_rows() if arithmetic.weight_zero else None
 

@@ -51,7 +51,7 @@ class Depthwise(WindowStage):
         # Interleaving pads with zero weights, which would turn a neighbouring float infinity into NaN.
         dots = [dot for dot in dots_for(products, target) if products.is_integer or dot.depth == 1]
         self.arithmetic = choose_arithmetic(products, dots)
-        self.weights, self.excess = self.arithmetic.weights, None
+        self.weights, self.excess = self.arithmetic.weights.astype(self.arithmetic.dot.weights), None
         if products.is_integer and self.arithmetic.dot in dots[1:]:
             self._keep_bytes(products, dots[0], target)
         self.storage, self.fill, self.is_integer = self.arithmetic.storage, self.arithmetic.fill, products.is_integer

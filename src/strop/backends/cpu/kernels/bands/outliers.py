@@ -56,6 +56,7 @@ def _fitting_part(packed: Array, dot: Dot, span: int) -> Array:
 
 def split_outliers(packed: Array, dot: Dot) -> tuple[Array, Outliers]:
     """Weights as [panels, runs, steps, columns, depth], as int8 ones that fit and the steps that make up the rest."""
+    packed = packed.astype(np.int16, copy=False)
     fitting = _fitting_part(packed, dot, max(dot.span, 1))
     rest = (packed - fitting).reshape(-1, *packed.shape[-2:])
     numbers = np.arange(len(rest))

@@ -4,7 +4,7 @@ For quantized layers the transforms are integer ones, so the sums are exactly th
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -71,6 +71,33 @@ def _apply_output(k: Kernel, matrix: Array, terms: Sequence[Var]) -> list[Var]:
     return results
 
 
+def _transform(
+    k: Kernel,
+    apply: Callable[[Kernel, Array, Sequence[Var]], list[Var]],
+    matrices: tuple[Array, Array],
+    source: Pointer,
+    source_steps: tuple[Index, Index],
+    target: Pointer,
+    target_step: int,
+    lanes: int,
+) -> None:
+    """`down @ tile @ across.T` for a tile of vectors, a column and then a row at a time. The result is row-major."""
+    down, across = matrices
+    columns = across.shape[1]
+    half_done, step = (
+        (k.local(source.dtype, len(down) * columns * lanes), lanes) if columns > 1 else (target, target_step)
+    )
+    for column in k.range(columns):
+        start = source + column * source_steps[1]
+        seen = [(start + at * source_steps[0]).load(lanes) for at in range(down.shape[1])]
+        for at, value in enumerate(apply(k, down, seen)):
+            (half_done + column * step + at * columns * step).store(value)
+    for row in k.range(len(down) if columns > 1 else 0):
+        seen = [(half_done + row * (columns * lanes) + at * lanes).load(lanes) for at in range(columns)]
+        for at, value in enumerate(apply(k, across, seen)):
+            (target + row * (len(across) * target_step) + at * target_step).store(value)
+
+
 def _tiles_along(axis: Axis, along: Transform, outputs: Dim) -> Dim:
     return ceil_div(outputs, along.outputs * axis.dilation) * axis.dilation
 
@@ -107,7 +134,7 @@ def _stays_exact(products: Products, down: Transform, across: Transform) -> bool
     scale = down.scale * across.scale
     return (
         gain(down.data, across.data) * max(map(abs, products.data_range)) < 2**15
-        and gain(down.weights, across.weights) * int(np.abs(products.weights).max()) < 2**15
+        and gain(down.weights, across.weights) * max(map(abs, products.weight_range)) < 2**15
         and products.largest_sum * (scale & -scale) < 2**31
     )
 
@@ -124,7 +151,9 @@ class Winograd(Stage):
         self.row_unit, self.column_unit = down.outputs * geometry.y.dilation, across.outputs * geometry.x.dilation
         self.positions = down.positions * across.positions
         self.multiply_adds_per_pixel = products.weights.size
-        self.weight_bytes = self.arithmetic.weights.nbytes // geometry.taps * self.positions
+        self.weight_bytes = (
+            products.weights.size // geometry.taps * self.positions * self.arithmetic.dot.weights.itemsize
+        )
         per_position = geometry.channels * self.storage.dtype.itemsize + 4 * geometry.output_channels
         self._tile_bytes = self.positions * per_position
         self.overreads = self.ends_chain = True
@@ -165,8 +194,7 @@ class Winograd(Stage):
         both = np.kron(self.down.weights, self.across.weights).astype(np.float32)  # Exact for the integers here.
         columns, channels = len(weights), weights.shape[-1]
         taps = pack_panels(self.tile, np.moveaxis(weights.reshape(columns, -1, 1, channels), 1, 0))
-        transformed = both @ taps.astype(np.float32).reshape(len(taps), -1)
-        return transformed.astype(weights.dtype, copy=False).reshape(self.positions, *taps.shape[1:])
+        return both @ taps.astype(np.float32).reshape(len(taps), -1)
 
     def emit(self, k: Kernel, source: Plane, sink: Sink, top: Index, bottom: Index, share: Share) -> None:
         geometry, tile, dot = self.geometry, self.tile, self.arithmetic.dot
@@ -199,37 +227,29 @@ class Winograd(Stage):
     ) -> None:
         y, x, down, across = self.geometry.y, self.geometry.x, self.down, self.across
         lanes = min(k.target.lanes(self.storage.dtype), 1 << (self.geometry.channels - 1).bit_length())
-        half_done = k.local(self.storage.dtype, self.positions * lanes)
         for channel in k.range(0, self.geometry.channels, lanes):
             corner = source.at(row, column) + channel
             target = inputs.at(0, number) + channel
-            for j in k.range(across.positions):
-                line = corner + j * x.dilation * source.channels
-                seen = [(line + i * y.dilation * source.pitch).load(lanes) for i in range(down.positions)]
-                for i, value in enumerate(_apply_data(k, down.data, seen)):
-                    if across.positions == 1:
-                        (target + i * inputs.pitch).store(value)
-                    else:
-                        (half_done + j * lanes + i * across.positions * lanes).store(value)
-            for i in k.range(down.positions if across.positions > 1 else 0):
-                seen = [
-                    (half_done + i * across.positions * lanes + j * lanes).load(lanes) for j in range(across.positions)
-                ]
-                for j, value in enumerate(_apply_data(k, across.data, seen)):
-                    (target + i * across.positions * inputs.pitch + j * inputs.pitch).store(value)
+            steps = y.dilation * source.pitch, x.dilation * source.channels
+            _transform(k, _apply_data, (down.data, across.data), corner, steps, target, inputs.pitch, lanes)
 
     def _multiply(
         self, k: Kernel, inputs: "_Matrices", sums: "_Matrices", tiles: Index, first: Index, last: Index
     ) -> None:
-        tile, packed = self.tile, self._packed_weights()
-        weights, panel_elements = k.weights(packed), packed[0, 0].size
+        tile = self.tile
+        panels, steps = (
+            ceil_div(self.geometry.output_channels, tile.columns),
+            ceil_div(self.geometry.channels, tile.depth),
+        )
+        panel_elements = steps * tile.step_elements
+        weights = k.packed(tile.dot.weights, self.positions * panels * panel_elements, self._packed_weights)
         for position in k.range(self.positions):
             for index in k.range(first, last):
-                panel = weights + (position * packed.shape[1] + index) * panel_elements
-                following = k.select(index + 1 < last, 1, packed.shape[1] + first - index)
+                panel = weights + (position * panels + index) * panel_elements
+                following = k.select(index + 1 < last, 1, panels + first - index)
                 vectors = [panel + at * tile.lanes * tile.depth for at in range(tile.vectors)]
                 for at in k.range((tiles + tile.rows - 1) // tile.rows):
-                    upcoming = Upcoming.part(panel + following * panel_elements, tile, packed.shape[3], at, self.passes)
+                    upcoming = Upcoming.part(panel + following * panel_elements, tile, steps, at, self.passes)
                     rows = [inputs.at(position, at * tile.rows) + row * inputs.width for row in range(tile.rows)]
                     corner = sums.at(position, at * tile.rows) + index * tile.columns
                     slots = itertools.product(range(tile.rows), range(tile.vectors))
@@ -265,23 +285,12 @@ class Winograd(Stage):
         self, k: Kernel, sums: "_Matrices", number: Index, pixels: Pointer, channels: tuple[Index, Index]
     ) -> None:
         down, across, lanes = self.down, self.across, self.tile.lanes
-        half_done = k.local(pixels.dtype, self.positions * lanes)
         for channel in k.range(*channels, lanes):
             corner = sums.at(0, number) + channel
-            for j in k.range(across.positions):
-                line = corner + j * sums.pitch
-                seen = [(line + i * across.positions * sums.pitch).load(lanes) for i in range(down.positions)]
-                for i, value in enumerate(_apply_output(k, down.output, seen)):
-                    if across.positions == 1:
-                        (pixels + channel + i * sums.width).store(value)
-                    else:
-                        (half_done + j * lanes + i * across.positions * lanes).store(value)
-            for i in k.range(down.outputs if across.positions > 1 else 0):
-                seen = [
-                    (half_done + i * across.positions * lanes + j * lanes).load(lanes) for j in range(across.positions)
-                ]
-                for j, value in enumerate(_apply_output(k, across.output, seen)):
-                    (pixels + channel + i * across.outputs * sums.width + j * sums.width).store(value)
+            steps = across.positions * sums.pitch, sums.pitch
+            _transform(
+                k, _apply_output, (down.output, across.output), corner, steps, pixels + channel, sums.width, lanes
+            )
 
     def _finish(
         self,

@@ -37,7 +37,9 @@ def _polynomial(roots: list[Fraction], length: int) -> list[Fraction]:
     """The coefficients, lowest first, of the monic polynomial with these roots."""
     coefficients = [Fraction(1)] + [Fraction(0)] * (length - 1)
     for root in roots:
-        coefficients = [lower - root * own for lower, own in zip([0, *coefficients], coefficients, strict=False)]
+        coefficients = [
+            lower - root * own for lower, own in zip([Fraction(0), *coefficients], coefficients, strict=False)
+        ]
     return coefficients
 
 
