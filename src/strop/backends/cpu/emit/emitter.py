@@ -50,7 +50,8 @@ class Emitter:
         self._lines.append(instruction)
 
     def define(self, instruction: str, dtype: DType, lanes: int = 1) -> Var:
-        ref = self._fresh("%v")
+        self._count += 1
+        ref = f"%v{self._count}"
         self._lines.append(f"{ref} = {instruction}")
         return Var(self, ref, dtype, lanes)
 

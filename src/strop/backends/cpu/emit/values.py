@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -38,6 +38,12 @@ def literal(number: Any, dtype: DType) -> str:
     return str((int(number) + half) % (2 * half) - half)
 
 
+@functools.lru_cache(maxsize=1024)
+def _mask(picks: tuple[int, ...]) -> str:
+    listed = ", ".join(f"i32 {lane if lane >= 0 else 'undef'}" for lane in picks)
+    return f"<{len(picks)} x i32> " + (f"<{listed}>" if any(picks) else "zeroinitializer")
+
+
 class Var:
     """A scalar (one lane) or a vector. Integer `//` and `%` truncate, and must not see a zero divisor."""
 
@@ -68,10 +74,17 @@ class Var:
         bits = 1 if self.dtype.kind == "b" else 8 * self.dtype.itemsize
         return f"{f'v{self.lanes}' if self.lanes > 1 else ''}{'f' if self.is_float else 'i'}{bits}"
 
+    def _beside(self, other: Any) -> Sequence[Var]:
+        """`Emitter.alike` for two operands, quicker in the common cases."""
+        if not isinstance(other, Var):
+            return self, self.k.full(other, self.dtype, self.lanes)
+        return (self, other) if other.dtype is self.dtype and other.lanes == self.lanes else self.k.alike(self, other)
+
     def _binary(self, other: Any, signed: str, real: str = "", unsigned: str = "", *, swap: bool = False) -> Var:
-        a, b = self.k.alike(other, self) if swap else self.k.alike(self, other)
-        name = real if a.is_float else (unsigned or signed) if a.dtype.kind == "u" else signed
-        return self.k.pure(f"{name} {a}, {b.ref}", a.dtype, a.lanes)
+        a, b = self._beside(other)
+        a, b, kind = (b, a, a.dtype.kind) if swap else (a, b, a.dtype.kind)
+        name = real if kind == "f" else (unsigned or signed) if kind == "u" else signed
+        return self.k.pure(f"{name} {a.type} {a.ref}, {b.ref}", a.dtype, a.lanes)
 
     def _is(self, other: Any, number: int) -> bool:
         return not self.is_float and not isinstance(other, Var) and other == number
@@ -149,7 +162,7 @@ class Var:
         return self ^ -1
 
     def _compare(self, other: Any, test: str) -> Var:
-        a, b = self.k.alike(self, other)
+        a, b = self._beside(other)
         sign = "" if test in ("eq", "ne") else "s" if a.dtype.kind == "i" else "u"
         instruction = f"fcmp {_COMPARISONS[test]}" if a.is_float else f"icmp {sign}{test}"
         return self.k.pure(f"{instruction} {a}, {b.ref}", BOOL, a.lanes)
@@ -205,8 +218,8 @@ class Var:
 
     def shuffle(self, lanes: Iterable[int], other: Var | None = None) -> Var:
         """The listed lanes of this vector followed by `other`; -1 for one that does not matter."""
-        picks = [int(lane) for lane in lanes]
-        if picks == list(range(self.lanes)):
+        picks = tuple(lanes)
+        if picks == tuple(range(self.lanes)):
             return self
         k, element = self.k, type_text(self.dtype)
         if len(picks) == 1:
@@ -222,24 +235,22 @@ class Var:
             else part.ref
             for part in (self, other)
         )
-        mask = "<" + ", ".join(f"i32 {lane if lane >= 0 else 'undef'}" for lane in picks) + ">"
-        mask = mask if any(picks) else "zeroinitializer"
-        text = f"shufflevector {kind} {first}, {kind} {second}, <{len(picks)} x i32> {mask}"
-        return k.pure(text, self.dtype, len(picks))
+        return k.pure(f"shufflevector {kind} {first}, {kind} {second}, {_mask(picks)}", self.dtype, len(picks))
 
     def part(self, start: int, count: int = 1) -> Var:
         """`count` lanes from `start`. Any past the end hold any value."""
-        return self.shuffle(lane if lane < self.lanes else -1 for lane in range(start, start + count))
+        stop = min(start + count, max(self.lanes, start))
+        return self.shuffle((*range(start, stop), *(-1,) * (start + count - stop)))
 
     def splat(self, lanes: int) -> Var:
         """This value repeated to fill `lanes` lanes."""
-        return self.shuffle(lane % self.lanes for lane in range(lanes))
+        return self.shuffle((tuple(range(self.lanes)) * -(-lanes // self.lanes))[:lanes])
 
 
 Index: TypeAlias = int | Var
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)  # Never changed; a frozen one is slow to make.
 class Pointer:
     """The address of an element. Adding to it counts elements; constant offsets cost no instruction."""
 

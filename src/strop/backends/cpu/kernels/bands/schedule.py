@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from strop.backends.cpu.kernels.bands.feed import Feed
 from strop.backends.cpu.kernels.bands.stage import Stage
 from strop.backends.cpu.kernels.kernel import Machine
 from strop.graph import Dim, Expr
@@ -50,31 +51,16 @@ def most_rows(stages: Sequence[Stage], rows: Dim) -> list[Dim]:
 
 
 def _band_cycles(stages: Sequence[Stage], rows: int, parts: int, machine: Machine) -> float:
-    counts = usual_rows(stages, rows)
-    cycles = sum(stage.cycles(count) + _BAND_CYCLES for stage, count in zip(stages[:-1], counts, strict=False))
-    cycles += stages[-1].cycles(rows) / parts + _BAND_CYCLES
-    held = moved = 0
-    for stage, count in zip(stages[1:], counts[1:], strict=True):
-        row_bytes = typical(stage.padded_width) * stage.geometry.channels * stage.storage.dtype.itemsize
-        held += input_rows(stage, count) * row_bytes
-        moved += max(stage.geometry.y.reach - stage.geometry.y.stride, 0) * row_bytes
-    if stages[0].name:  # It reads its band in place, once for each panel of weights.
-        first = stages[0]
-        held += (
-            input_rows(first, counts[0])
-            * typical(first.geometry.x.size)
-            * first.geometry.channels
-            * first.storage.dtype.itemsize
-        )
-    last = stages[-1]
-    held += (
-        rows
-        * typical(last.geometry.x.outputs)
-        * last.geometry.output_channels
-        * last.group.output.dtype.itemsize
-        // parts
-    )
-    held += sum(stage.scratch_bytes(count) for stage, count in zip(stages, counts, strict=True))
+    first, last = stages[0], stages[-1]
+    cycles = last.cycles(rows) * (1 / parts - 1)
+    held, moved = rows * last.output_row_bytes // parts, 0
+    for stage, count in zip(stages, usual_rows(stages, rows), strict=True):
+        cycles += stage.cycles(count) + _BAND_CYCLES
+        held += stage.scratch_bytes(count)
+        if not isinstance(stage, Feed):  # Its input is read more than once.
+            held += input_rows(stage, count) * stage.input_row_bytes
+        if stage is not first:
+            moved += max(stage.geometry.y.reach - stage.geometry.y.stride, 0) * stage.input_row_bytes
     weights = sum(stage.weight_bytes for stage in stages) / parts
     room = 0.6 * machine.target.l2_bytes
     spilled = min(held, 2 * max(held - room, 0)) * 2 / _TENSOR_RATE
@@ -86,12 +72,9 @@ def _schedule(stages: Sequence[Stage], row_parts: int, channel_parts: int, machi
     last = stages[-1]
     unit = last.row_unit
     units = ceil_div(ceil_div(typical(last.geometry.y.outputs), unit), row_parts)
-    counts = {
-        *range(1, 9),
-        *(1 << shift for shift in range(4, units.bit_length())),
-        *(3 << shift for shift in range(2, 10)),
-    }
-    sizes = {ceil_div(units, bands) for bands in counts if bands <= units} | {size for size in counts if size <= units}
+    # Even divisions into a few bands, and bands of a few rows.
+    counts = [count for count in (1, 2, 3, 4, 6, 8, 12, 16, 24, 48, 96, 192, 384) if count <= units]
+    sizes = {*counts, *(ceil_div(units, count) for count in counts[:5])}
 
     def cycles(size: int) -> float:
         whole, rest = divmod(units, size)

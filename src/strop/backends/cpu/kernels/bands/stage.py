@@ -31,7 +31,7 @@ class Axis:
     counted: tuple[Dim, Dim] = (0, 0)
     """The padding that an average counts."""
 
-    @property
+    @cached_property
     def reach(self) -> int:
         return reach(self.taps, self.dilation)
 
@@ -164,6 +164,15 @@ class Stage:
     def padded_width(self) -> Dim:
         x = self.geometry.x
         return x.before + x.size + x.after + -x.outputs % self.column_unit
+
+    @cached_property
+    def input_row_bytes(self) -> int:
+        """For cost models, as is the next."""
+        return typical(self.padded_width) * self.geometry.channels * self.storage.dtype.itemsize
+
+    @cached_property
+    def output_row_bytes(self) -> int:
+        return typical(self.geometry.x.outputs) * self.geometry.output_channels * self.group.output.dtype.itemsize
 
     def cycles(self, rows: int) -> float:
         """An estimate for one band of this many output rows."""
