@@ -66,6 +66,7 @@ class Process:
         self.pool[: Pool.LANES + (self.pool[Pool.WORKERS] + 1) * LINE] = 0
         self.pool[Pool.WAIT] = ctypes.cast(_acquire_lock, _POINTER).value or 0
         self.pool[Pool.POST] = ctypes.cast(_release_lock, _POINTER).value or 0
+        self.pool[Pool.YIELD] = system.symbol_address("sched_yield") or 0
         self.main_thread[0] = main_thread
         self._growing = threading.Lock()
         self._threads = 1

@@ -61,7 +61,8 @@ class Pool(IntEnum):
     PATIENCE = 1  # Spins before a thread sleeps.
     WAIT = 2  # Functions of a lane's semaphore. Without them, threads only spin.
     POST = 3
-    IS_CLOSED = 4
+    YIELD = 4  # A function that offers the core to another thread, or null.
+    IS_CLOSED = 5
     IS_BUSY = LINE
     REMAINING = 2 * LINE
     STATUS = 2 * LINE + 1

@@ -14,6 +14,7 @@ from strop.backends.cpu.emit import Var
 from strop.backends.cpu.native.records import LINE, Lane, Pool
 from strop.backends.cpu.native.routine import Routine, Words
 
+_SPINS_BETWEEN_YIELDS = 256
 _NEIGHBOURS = 3  # The lanes that a worker steals from. Only the caller looks at them all.
 
 
@@ -21,13 +22,17 @@ def _lane(pool: Words, index: Var | int) -> Words:
     return pool + Pool.LANES + index * LINE
 
 
-def _wait_until(r: Routine, pool: Words, lane: Words, is_ready: Callable[[], Var]) -> None:
+def _wait_until(r: Routine, pool: Words, lane: Words, is_ready: Callable[[], Var], *, yields: bool = False) -> None:
     """Spin for a while, and then sleep until `_wake` is called on this lane."""
     spins = r.variables(0)
     with r.forever() as stop_if:
         stop_if(is_ready())
         r.relax()
         spins[0] = spins[0] + 1
+        if yields:
+            # On a crowded machine, a worker should lose its core now, and not while it holds items.
+            with r.when((spins[0] % _SPINS_BETWEEN_YIELDS == 0) & (pool[Pool.YIELD] != 0)):
+                r.invoke(pool[Pool.YIELD])
         with r.when((spins[0] > pool[Pool.PATIENCE]) & (pool[Pool.WAIT] != 0)):
             lane.update(Lane.IS_ASLEEP, "xchg", 1)
             with r.when(is_ready()):
@@ -92,7 +97,7 @@ def _work(architecture: str) -> Routine:
     mode, done = r.float_mode(), r.variables(0)
     r.set_float_mode()
     with r.forever() as stop_if:
-        _wait_until(r, pool, lane, lambda: _has_items(lane) | (pool.read(Pool.IS_CLOSED) != 0))
+        _wait_until(r, pool, lane, lambda: _has_items(lane) | (pool.read(Pool.IS_CLOSED) != 0), yields=True)
         stop_if(pool.read(Pool.IS_CLOSED) != 0)
         done[0] = r.invoke("strop_drain", pool.address, thread, thread)
         with r.when(done[0] != 0):
