@@ -16,11 +16,12 @@ FROM_ZOO = {
     "keywords.pb": "kws_ds_cnn_s.pb",
     "labels.txt": "imagenet_labels_1001.txt",
     "minilm.onnx": "minilm_l6_dynint8.onnx",
+    "mnist.pb": "simple_mnist.pb",
     "mobilenet_v2.tflite": "mobilenet_v1_0.25_224_uint8.tflite",
     "mobilenet_v2_1.0_224_uint8.tflite": "mobilenet_v2_1.0_224_uint8.tflite",
-    "model.pb": "simple_mnist.pb",
     "model.tflite": "mobilenet_v1_0.25_224_uint8.tflite",
     "silero_vad.onnx": "silero_vad.onnx",
+    "speech.tflite": "microwakeword_okay_nabu_int8.tflite",
     "ssd.tflite": "ssd_mobilenet_v1_uint8.tflite",
     "ssd_mobilenet_v1_uint8.tflite": "ssd_mobilenet_v1_uint8.tflite",
 }

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from onnx import TensorProto, helper
 
 import strop
 from strop.backends.cpu import peak
@@ -14,7 +15,7 @@ from strop.graph import InputError
 from strop.ops.control import If, While
 from strop.ops.custom import custom
 from tests.cli.support import strop_command, strop_json
-from tests.tools.networks import HOSTILE_NAMES, dense, tower
+from tests.tools.towers import HOSTILE_NAMES, dense, tower
 
 
 def step_of(report, layer):
@@ -91,6 +92,23 @@ def test_a_branch_not_taken_and_a_loop_claim_no_share_of_peak():
     assert (skipped.seconds, skipped.share_of_peak) == (0, None)
     assert repeated.seconds > 0 and repeated.share_of_peak is None
     assert {layer.name for layer in report.layers if layer.depth} >= {"taken", "skipped", "repeated"}
+
+
+def test_a_model_that_is_compiled_for_each_call_shows_its_layers():
+    node = helper.make_node("ReduceSum", ["x", "axes"], ["y"], name="sum")
+    kinds = {"x": (TensorProto.FLOAT, [2, 3]), "axes": (TensorProto.INT64, [1]), "y": (TensorProto.FLOAT, None)}
+    *inputs, output = (helper.make_tensor_value_info(name, *kind) for name, kind in kinds.items())
+    file = helper.make_model(helper.make_graph([node], "graph", inputs, [output])).SerializeToString()
+    report = strop.profile(file, {"x": np.ones((2, 3), np.float32), "axes": [1]}, calls=1)
+    assert [layer.results for layer in report.layers if layer.name == "sum"] == [["float32[2, 1]"]]
+    assert step_of(report, "sum").seconds > 0
+
+
+def test_an_input_of_unknown_rank_gets_no_stand_in():
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in "xy")
+    graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "graph", [x], [y])
+    with pytest.raises(InputError, match="'x' is not in the file"):
+        strop.profile(helper.make_model(graph).SerializeToString())
 
 
 def test_profiling_leaves_the_state_alone():

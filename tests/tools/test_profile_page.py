@@ -10,7 +10,7 @@ from selenium.webdriver.common.by import By
 
 import strop
 from tests.support import require
-from tests.tools.networks import HOSTILE_NAMES, tower
+from tests.tools.towers import HOSTILE_NAMES, tower
 
 pytestmark = pytest.mark.slow
 

@@ -63,9 +63,9 @@ def _looped(parts: Parts) -> Array:
 
 
 def _memory(parts: Parts, first: int, bindings: Bindings) -> Memory:
-    layout = parts.layout
+    layout, weights = parts.layout, parts.weights.size - parts.layout.slack
     if not symbols_of(layout.dims) <= bindings.keys():  # Sizes that only a subgraph knows, or that it never got.
-        return Memory(parts.weights.size, 0, 0, [])
+        return Memory(weights, 0, 0, [])
     sizes = [max(evaluate(buffer.size, bindings), 0) for buffer in layout.arena.buffers]
     offsets, total = layout.arena.place(sizes)
     # Lifetimes count the table's rows, of which jumps are no steps.
@@ -73,7 +73,7 @@ def _memory(parts: Parts, first: int, bindings: Bindings) -> Memory:
     ends = first + np.searchsorted(parts.step_rows, [buffer.last for buffer in layout.arena.buffers], "right") - 1
     places = zip(offsets, sizes, starts.tolist(), ends.tolist(), strict=True)
     blocks = [Block(offset, size, start, end) for offset, size, start, end in places if size and start <= end]
-    return Memory(parts.weights.size, total, int(layout.bind(bindings, parts.threads)[Table.SCRATCH_BYTES]), blocks)
+    return Memory(weights, total, int(layout.bind(bindings, parts.threads)[Table.SCRATCH_BYTES]), blocks)
 
 
 class Probe:
@@ -86,7 +86,7 @@ class Probe:
         assert self._compiled.executable is not None
         self._executable = self._compiled.executable
         self._sources = [*arrays, *(np.array(initial, order="C") for initial in self._compiled.initial_states)]
-        self._first_bindings = dict(self.bindings)
+        self.input_bindings = dict(self.bindings)
         self.steps = self._compiled.steps
         self.settings = model._variants.settings
 
@@ -99,7 +99,7 @@ class Probe:
     def timed_call(self, seconds: Array) -> float:
         """The seconds of a call that adds each step's time to `seconds`, and leaves the sizes it met in `bindings`."""
         start = time.perf_counter()
-        self.bindings = dict(self._first_bindings)
+        self.bindings = dict(self.input_bindings)
         pipeline.run(self._executable, self._sources, self.bindings, seconds)
         return time.perf_counter() - start
 

@@ -134,6 +134,9 @@ class InputReader:
 
     def stand_ins(self) -> dict[str, np.ndarray]:
         """Seeded feeds for when there are no files, in the sizes that the model suggests for its free axes."""
+        reason = (self.metadata or {}).get("deferred")
+        if reason and not any(spec.shape for spec in self.specs.values()):  # Not even their ranks are known.
+            raise InputError(f"{reason} (--shape NAME=1,2,3), or give input files")
         suggested = (self.metadata or {}).get("default_shapes", {})
         shapes = {
             name: shape

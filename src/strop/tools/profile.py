@@ -48,10 +48,7 @@ def profile(
         raise InputError(f"seconds must be a number from 0 up, got {seconds!r}")
     name = name or (Path(model).name if isinstance(model, str | os.PathLike) else "model")
     model = _compiled(model, options)
-    if feeds is None:
-        feeds = InputReader(model.inputs, metadata=model.metadata).stand_ins()
-    elif not isinstance(feeds, Mapping) and len(model.inputs) == 1:
-        feeds = {model.inputs[0].name: feeds}
+    feeds = _by_name(model, feeds)
     probe = Probe(model, feeds)
     _sample(probe, 0 if calls else seconds * _WARM_UP_SHARE, 1, MOST_CALLS)
     plain, profiled, samples = _sample(probe, seconds, calls or _LEAST_CALLS, calls or MOST_CALLS)
@@ -71,7 +68,7 @@ def profile(
         share_of_peak=at_peak / plain or None,
         peaks=peaks,
         steps=steps,
-        layers=list_layers(probe.graph(), probe.bindings),
+        layers=list_layers(probe.graph(), probe.input_bindings),
         memory=memory,
     )
 
@@ -84,6 +81,16 @@ def _compiled(model: Model | Graph | str | os.PathLike[str] | bytes, options: di
     if options:
         raise InputError(f"the model is compiled already, so {', '.join(options)} cannot apply; pass its file or graph")
     return model
+
+
+def _by_name(model: Model, feeds: Any) -> Mapping[str, Any]:
+    if feeds is None:
+        return InputReader(model.inputs, metadata=model.metadata).stand_ins()
+    if isinstance(feeds, Mapping):
+        return feeds
+    if len(model.inputs) != 1:
+        raise InputError(f"feeds must be a dict with the model's inputs {[info.name for info in model.inputs]}")
+    return {model.inputs[0].name: feeds}
 
 
 def _with_names(graph: Graph) -> Graph:

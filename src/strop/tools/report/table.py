@@ -43,24 +43,27 @@ def table_lines(steps: Sequence[StepProfile]) -> list[str]:
     return table_text(_HEADER, map(_row, steps), ">>>>>>>").splitlines()
 
 
-def summary_lines(profile: Profile) -> list[str]:
-    """What was measured, and the totals."""
+def _cpu_lines(profile: Profile) -> list[str]:
     peaks, memory = profile.peaks, profile.memory
     reached = f"; the call reaches {profile.share_of_peak:.0%}" if profile.share_of_peak else ""
     weights, arena = sum(part.weight_bytes for part in memory), sum(part.arena_bytes for part in memory)
     scratch = sum(part.scratch_bytes for part in memory)
+    return [
+        f"peak    {2e-9 * peaks.float_multiply_adds:.0f} GOP/s float and "
+        f"{2e-9 * peaks.integer_multiply_adds:.0f} GOP/s integer with {profile.target}{reached}",
+        f"memory  {size_text(weights)} weights, {size_text(arena)} arena, {size_text(scratch)} scratch a thread",
+    ]
+
+
+def summary_lines(profile: Profile) -> list[str]:
+    """What was measured, and the totals."""
+    inputs = ", ".join(f"{name} {shape_text(shape)}" for name, shape in profile.shapes.items())
     is_whole = profile.step_seconds > 0.9 * profile.seconds
-    rest = "" if is_whole else "; the rest of a call is spent in Python, or lost to other programs"
-    lines = [
-        f"inputs  {', '.join(f'{name} {shape_text(shape)}' for name, shape in profile.shapes.items())}",
+    rest = "" if is_whole else "; the rest of a call is overhead, or lost to other programs"
+    return [
+        f"inputs  {printable(inputs)}",
         f"call    {time_text(profile.seconds)} on {profile.threads} thread(s), the median of {profile.calls}; "
         f"{time_text(profile.profiled_seconds)} while profiling",
         f"steps   {time_text(profile.step_seconds)} in {len(profile.steps)} step(s){rest}",
-        f"peak    {2e-9 * peaks.float_multiply_adds:.0f} GOP/s float and "
-        f"{2e-9 * peaks.integer_multiply_adds:.0f} GOP/s integer with {profile.target}{reached}",
+        *(_cpu_lines(profile) if profile.memory else ()),
     ]
-    if memory:
-        lines.append(
-            f"memory  {size_text(weights)} weights, {size_text(arena)} arena, {size_text(scratch)} scratch a thread"
-        )
-    return list(map(printable, lines))
