@@ -8,18 +8,19 @@ from strop.backends.cpu.targets import TARGETS
 from strop.backends.cpu.targets.catalog import runs_here
 from strop.graph.evaluate import evaluate_graph
 from strop.graph.verify import verify
-from tests.cpu.runners import run_graph
+from tests.cpu.runners import emulator_of, run_graph
 
 _FLUSHED = float(np.finfo(np.float32).tiny)
 
 
 def every_target(names=TARGETS):
-    """Test parameters. A target that this machine lacks is emulated, and an Arm one is also run under qemu."""
+    """Test parameters. A target that this machine lacks runs in portable instructions, and in an emulator too."""
     for name in names:
         target = TARGETS[name]
         yield pytest.param(target if runs_here(target) else target.emulated(), id=name)
-        if target.architecture == "aarch64" and not runs_here(target):
-            yield pytest.param(target, id=f"{name}-qemu", marks=pytest.mark.qemu)
+        if not runs_here(target) and (emulator := emulator_of(target)):
+            mark = pytest.mark.qemu if emulator == "qemu" else pytest.mark.slow
+            yield pytest.param(target, id=f"{name}-{emulator}", marks=mark)
 
 
 def compute(graph, arrays, target, threads=2):

@@ -1,4 +1,4 @@
-"""Running a `Program` with guard bands, on this machine or as AArch64 under qemu.
+"""Running a `Program` with guard bands, on this machine, as AArch64 under qemu, or as AVX-512 in Bochs.
 
 Every array ends at an unreadable page and starts after a band, the arena's buffers lie apart with bands
 between them, and whatever should be written first starts as junk. A program runs twice: with each
@@ -33,6 +33,7 @@ from strop.backends.cpu.targets.host import host_architecture
 from strop.graph import RunError
 from strop.graph.dims import evaluate
 from strop.graph.evaluate import bind_shapes
+from tests.cpu.bochs import run_in_bochs
 from tests.support import require
 
 QEMU_CPUS = {"neon": "cortex-a53", "neon-dot": "cortex-a76", "neon-i8mm": "max"}
@@ -47,13 +48,22 @@ def require_qemu():
     require(shutil.which(QEMU[0]) and shutil.which(CROSS_COMPILER), f"needs {QEMU[0]} and {CROSS_COMPILER}")
 
 
+def emulator_of(target):
+    """The name of the emulator that has a target's instructions, if there is one."""
+    if target.architecture == "aarch64":
+        return "qemu"
+    has_all = "avx512f" in target.features and "avx512bf16" not in target.features
+    return "bochs" if has_all and host_architecture() == "x86_64" else None
+
+
 def run_graph(graph, sources, target, threads=1):
     """The outputs of a graph whose nodes the cpu backend all takes. States among `sources` are updated in place.
 
-    `target` is a record or a name. A Neon one that this machine lacks runs under qemu; another, emulated.
+    `target` is a record or a name. One that this machine lacks runs under qemu or Bochs if either has its
+    instructions, and otherwise in portable ones.
     """
     target = TARGETS[target] if isinstance(target, str) else target
-    if not runs_here(target) and target.architecture != "aarch64":
+    if not runs_here(target) and emulator_of(target) is None:
         target = target.emulated()
     bindings = {}
     bind_shapes(graph.sources, sources, bindings)
@@ -85,7 +95,8 @@ def run_program(program, sources, bindings=None, states=0):
     may_change[table[Table.OPERANDS_AT] : table[Table.SCRATCH_AT] + scratch] = True
 
     image = link([*codegen.compile_objects([program.module], program.target), _executor(program.target.architecture)])
-    run = _run_here if runs_here(program.target) else _run_emulated
+    emulators = {"qemu": _run_in_qemu, "bochs": functools.partial(run_in_bochs, band=_BAND)}
+    run = _run_here if runs_here(program.target) else emulators[emulator_of(program.target)]
     weights, runs = weights_of(program), []
     rows = table[Table.ROWS :][: len(program.steps) * len(Row)].reshape(-1, len(Row))
     for junk, items_per_call in ((0xFF, 2**30), (0x5A, 1)):
@@ -145,7 +156,7 @@ def _driver():
     return f"{folder}/driver"
 
 
-def _run_emulated(program, image, table, regions):
+def _run_in_qemu(program, image, table, regions):
     require_qemu()
     items = [image.code + bytes(-len(image.code) % _LARGEST_PAGE), len(image.imports)]
     for name, slot in image.imports.items():

@@ -1,5 +1,7 @@
 """Where tensors are placed, and branches, loops and state in the step table."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -8,12 +10,15 @@ from hypothesis import strategies as st
 import strop
 from strop.backends.cpu.kernels.kernel import Machine
 from strop.backends.cpu.lower import lower
-from strop.backends.cpu.native.codegen import compile_objects
+from strop.backends.cpu.native.codegen import assembly
 from strop.backends.cpu.targets import TARGETS
 from strop.ops.control import If, While
+from strop.ops.reduction import Softmax
 from strop.passes import optimize
 from strop.plan.memory import Buffer, plan_arena
+from tests.cpu.harness import check
 from tests.cpu.layer_cases import FAMILIES, draw
+from tests.support import random_array
 
 
 def on_both_backends(graph):
@@ -84,9 +89,20 @@ def test_arena_is_close_to_the_live_tensors(zoo, name):
     assert arena.place(sizes)[1] <= 1.2 * peak
 
 
-@pytest.mark.parametrize("name", ["avx2-vnni", "avx512", "avx512-vnni"])
-def test_real_instructions_compile(name):
-    """These targets may otherwise be tested only through portable instructions."""
-    target = TARGETS[name]
+@pytest.mark.zoo
+@pytest.mark.parametrize("target", ["avx512-vnni", "neon", "neon-i8mm"])
+@pytest.mark.parametrize("name", ["mobilenet_v1_0.25_224_uint8", "mlperf_vww_int8", "mlperf_resnet8_int8"])
+def test_trained_models_give_the_same_bits_on_other_targets(zoo, name, target):
+    graph = optimize(strop.read(zoo(f"{name}.tflite")))
+    logits = next(node for node in graph.nodes if isinstance(node.op, Softmax)).inputs[0]
+    graph = replace(graph, outputs={"logits": logits}).pruned()
+    (source,) = graph.sources
+    shape = [size if isinstance(size, int) else 1 for size in source.shape]
+    check(graph, [random_array(np.random.default_rng(0), shape, source.dtype)], target)
+
+
+def test_avx2_vnni_instructions_compile():
+    """No emulator has them, so this target may otherwise be tested only through portable ones."""
+    target = TARGETS["avx2-vnni"]
     modules = [lower(draw(family, seed)[0], Machine(target)).module for family in FAMILIES for seed in (0, 1)]
-    assert all(code.startswith(b"\x7fELF") for code in compile_objects(modules, target))
+    assert "vpdpbusd" in "".join(assembly(module, target) for module in modules)
