@@ -40,7 +40,13 @@ def is_comparable(case):
 def must_be_native(case):
     (node, *others), first = case.model.graph.node, case.model.graph.input[:1]
     is_listed = node.op_type in NATIVE or node.op_type.startswith("Reduce") or node.op_type.endswith("Normalization")
-    return is_listed and not others and first[0].type.tensor_type.elem_type == onnx.TensorProto.FLOAT
+    asks_for_doubles = any(a.name == "softmax_precision" and a.i == onnx.TensorProto.DOUBLE for a in node.attribute)
+    return (
+        is_listed
+        and not others
+        and not asks_for_doubles
+        and first[0].type.tensor_type.elem_type == onnx.TensorProto.FLOAT
+    )
 
 
 def as_arrays(items):

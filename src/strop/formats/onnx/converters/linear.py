@@ -15,7 +15,8 @@ from strop.ops.unusual import Determinant
 
 @converts("MatMul")
 def matmul(g: OnnxBuilder, a: Value, b: Value) -> Value:
-    return g.matmul(a, b)
+    y = g.matmul(a, b)
+    return g.broadcast(g.constant(0, y.dtype), y.shape) if 0 in a.shape + b.shape else y
 
 
 def flipped(g: OnnxBuilder, x: Value, flip: int) -> Value:
@@ -42,9 +43,9 @@ def gemm(
 ) -> Value:
     a, b = flipped(g, a, transA), flipped(g, b, transB)
     c = _scaled(g, c, beta) if c and beta else None
-    if c and alpha == 1 and c.shape in ((b.shape[-1],), (1, b.shape[-1])):
+    if c and alpha == 1 and 0 not in a.shape + b.shape and c.shape in ((b.shape[-1],), (1, b.shape[-1])):
         return g.matmul(a, b, g.reshape(c, b.shape[-1:]))
-    y = _scaled(g, g.matmul(a, b), alpha)
+    y = _scaled(g, matmul(g, a, b), alpha)
     return g.add(y, c) if c else y
 
 
