@@ -5,7 +5,7 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 
-from strop.graph import Encoding, Quantization
+from strop.graph import Encoding, Quantization, symbol
 from strop.graph.dims import evaluate
 from strop.ops import Builder
 from strop.ops.attention import attention
@@ -26,7 +26,8 @@ _LARGEST = 40_000
 class Case:
     """Draws one graph. `arrays` fit its inputs, and `steps` is how far a quantized result may be off."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, choices=SIZES):
+        self.choices = choices
         self.rng = np.random.default_rng(seed)
         self.g, self.arrays, self.steps, self.tolerance = Builder(), [], 0, 1e-5
         self.is_dynamic = self.pick(False, False, True)
@@ -36,14 +37,14 @@ class Case:
         return choices[self.rng.integers(len(choices))]
 
     def shape(self, rank, largest=_LARGEST):
-        while np.prod(shape := [self.pick(*SIZES) for _ in range(rank)]) > largest:
+        while np.prod(shape := [self.pick(*self.choices) for _ in range(rank)]) > largest:
             pass
         return shape
 
     def dim(self, size):
         """Equal sizes are one symbol, or all constant."""
-        is_symbol = self.is_dynamic and size > 1 and self.pick(True, True, False)
-        return self._dims.setdefault(size, f"d{size}" if is_symbol else size)
+        is_symbol = self.is_dynamic and size != 1 and self.pick(True, True, False)
+        return self._dims.setdefault(size, symbol(f"d{size}", min(size, 1)) if is_symbol else size)
 
     def encoding(self, kind=None):
         """Real values of about -4 to 4 fill a quantized one."""
@@ -77,8 +78,7 @@ class Case:
     def beside(self, x):
         """An input that broadcasts against `x`."""
         sizes = [
-            self.pick(1, size) if self.dim(size) == (getattr(dim, "name", dim)) else 1
-            for size, dim in zip(self.sizes(x), x.shape, strict=True)
+            self.pick(1, size) if self.dim(size) == dim else 1 for size, dim in zip(self.sizes(x), x.shape, strict=True)
         ]
         encoding = self.encoding() if x.quantization else x.encoding
         return self.input(sizes[self.rng.integers(x.rank + 1) :], encoding)
@@ -200,7 +200,7 @@ def _gather(case):
     form = case.pick("take", "take", "elements", "slices")
     if form == "take":
         return g.gather(
-            x, case.indices(case.shape(case.pick(0, 1, 2), 4 * _LARGEST // np.prod(shape)), shape[axis]), axis
+            x, case.indices(case.shape(case.pick(0, 1, 2), 4 * _LARGEST // max(np.prod(shape), 1)), shape[axis]), axis
         )
     if form == "elements":
         places = case.indices([*shape[:axis], case.pick(1, 3, 9), *shape[axis + 1 :]], shape[axis])
@@ -321,8 +321,8 @@ FAMILIES = {
 }
 
 
-def draw(family, seed):
+def draw(family, seed, sizes=SIZES):
     """A graph, arrays for its inputs, and the options with which the harness is to check it."""
-    case = Case([seed, *family.encode()])
+    case = Case([seed, *family.encode()], sizes)
     graph = case.g.build(FAMILIES[family](case))
     return graph, case.arrays, {"steps": case.steps, "tolerance": case.tolerance}

@@ -47,6 +47,15 @@ def test_matches_reference_on_more_cases(family, target):
     _check_draws(family, target, range(first, first + 12))
 
 
+@pytest.mark.parametrize(
+    "family", ["chain", "transpose", "broadcast", "concat", "sources", "reduce", "softmax", "cumulative"]
+)
+def test_takes_empty_tensors(family):
+    for seed in range(6):
+        graph, arrays, options = kernel_cases.draw(family, seed, sizes=(0, 1, 3, 9))
+        check(graph, arrays, choose_target(None), **options)
+
+
 def _run(build, *arrays):
     g = Builder()
     inputs = [g.input(f"x{at}", array.shape, array.dtype) for at, array in enumerate(arrays)]

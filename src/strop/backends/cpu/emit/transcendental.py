@@ -66,8 +66,8 @@ def _polynomial(x: Var, coefficients: Sequence[float]) -> Var:
     return total
 
 
-def _clamped(x: Var, low: float, high: float) -> Var:
-    return x.k.min(x.k.max(x, low), high)
+def _clamped(m: VectorMath, x: Var, low: float, high: float) -> Var:
+    return m.minimum(m.maximum(x, low), high)
 
 
 def _any(condition: Var) -> Var:
@@ -87,12 +87,12 @@ def _scaled_exp(x: Var, power: int) -> Var:
 @_within_ulps(3)
 def exp(m: VectorMath, x: Var) -> Var:
     """Results below 2e-38 may be zero."""
-    return _scaled_exp(_clamped(x, -87.5, 89), 0)
+    return _scaled_exp(_clamped(m, x, -87.5, 89), 0)
 
 
-def exp_of_negative(x: Var) -> Var:
+def exp_of_negative(m: VectorMath, x: Var) -> Var:
     """`exp` where `x` is not positive."""
-    return _scaled_exp(x.k.max(x, -87.5), 0)
+    return _scaled_exp(m.maximum(x, -87.5), 0)
 
 
 def _split(x: Var) -> tuple[Var, Var]:
@@ -123,20 +123,20 @@ def log1p(m: VectorMath, x: Var) -> Var:
     return log(m, total) + m.where((total > 0) & (total < 2.0**24), lost / total, 0)
 
 
-def _saturating(x: Var, limit: float, numerator: Sequence[float], denominator: Sequence[float]) -> Var:
+def _saturating(m: VectorMath, x: Var, limit: float, numerator: Sequence[float], denominator: Sequence[float]) -> Var:
     """An odd rational function that has passed 1 at `limit`, so that its tails are exactly 1 and -1."""
-    x = _clamped(x, -limit, limit)
-    return _clamped(x * _polynomial(x * x, numerator) / _polynomial(x * x, denominator), -1, 1)
+    x = _clamped(m, x, -limit, limit)
+    return _clamped(m, x * _polynomial(x * x, numerator) / _polynomial(x * x, denominator), -1, 1)
 
 
 @_within_ulps(7)
 def tanh(m: VectorMath, x: Var) -> Var:
-    return _saturating(x, 11, *_TANH)
+    return _saturating(m, x, 11, *_TANH)
 
 
 @_within_ulps(7)
 def erf(m: VectorMath, x: Var) -> Var:
-    return _saturating(x, 4.2, *_ERF)
+    return _saturating(m, x, 4.2, *_ERF)
 
 
 def _quarter_turns(m: VectorMath, x: Var) -> tuple[Var, Var]:
@@ -253,7 +253,7 @@ def pow(m: VectorMath, x: Var, y: Var) -> Var:
     factor, exponent = (part.to(np.float64) for part in _split(size))
     s = (factor - 1) / (factor + 1)
     log2 = m.k.fma(s, _polynomial(s * s, [2 / _LN2 / power for power in range(1, 14, 2)]), exponent)
-    power = _clamped(_log_at_edges(m, size.to(np.float64), log2) * y.to(np.float64), -200, 200)
+    power = _clamped(m, _log_at_edges(m, size.to(np.float64), log2) * y.to(np.float64), -200, 200)
     shift = 1.5 * 2**52 + 1023
     shifted = power + shift
     fraction = _polynomial(power - (shifted - shift), [_LN2**term / math.factorial(term) for term in range(9)])

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from strop.backends.cpu.emit import Index, Pointer, Var
+from strop.backends.cpu.emit import Index, Pointer, Var, VectorMath
 from strop.backends.cpu.emit.transcendental import exp_of_negative
 from strop.backends.cpu.kernels import map as map_kernels
 from strop.backends.cpu.kernels.epilogue import Epilogue, Place, tail_cycles
@@ -58,7 +58,7 @@ def _statistics(lines: Lines, op: Softmax | Normalize, powers: Pointer | None = 
         return [means, [_factor(k, op, variance) for variance in variances]]
 
     def power(stored: Var, at: Index, top: Var) -> Var:
-        term = exp_of_negative(_scaled(lines.real(stored), op) - top)
+        term = exp_of_negative(k.math, _scaled(lines.real(stored), op) - top)
         if powers is not None:
             (powers + at).store(term)
         return term
@@ -76,10 +76,10 @@ def _statistics(lines: Lines, op: Softmax | Normalize, powers: Pointer | None = 
     return [tops, [k.math.log1p(rest + (count - 1)) for rest, count in zip(rests, ties, strict=True)]]
 
 
-def _finished(op: Softmax | Normalize, x: Var, shift: Var, factor: Var) -> Var:
+def _finished(m: VectorMath, op: Softmax | Normalize, x: Var, shift: Var, factor: Var) -> Var:
     if isinstance(op, Normalize):
         return (x - shift if op.centre else x) * factor
-    return _scaled(x, op) - shift - factor if op.log else exp_of_negative(_scaled(x, op) - shift) * factor
+    return _scaled(x, op) - shift - factor if op.log else exp_of_negative(m, _scaled(x, op) - shift) * factor
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class _Finish(Pointwise):
 
     def apply(self, m: Any, operands: Sequence[Any], inputs: Sequence[Encoding], output: Encoding) -> Any:
         x, shift, factor = operands
-        result = _finished(self.op, x * inputs[0].quantization.scale if inputs[0].quantization else x, shift, factor)
+        result = _finished(m, self.op, x * inputs[0].quantization.scale if inputs[0].quantization else x, shift, factor)
         return result / output.quantization.scale if output.quantization else result
 
 
@@ -165,7 +165,7 @@ def _line_by_line(group: Group, op: Softmax | Normalize, axis: int, machine: Mac
         shift, factor = (numbers[0].splat(lanes) for numbers in _statistics(line, op, powers))
         for at, vectors in spans(k, k.size(length), lanes, unroll):
             results = [
-                _finished(op, line.real((source + at + offset).load(lanes, count)), shift, factor)
+                _finished(k.math, op, line.real((source + at + offset).load(lanes, count)), shift, factor)
                 if powers is None
                 else (powers + at + offset).load(lanes) * factor
                 for offset, count in vectors

@@ -24,7 +24,7 @@ def attend_alone(k: Kernel, problem: Problem, epilogue: Epilogue, batch: Index, 
     line = OneLine(k, FLOAT32, [(length, 1)], lanes, scores, 1)
 
     def share(score: Var, at: Index, top: Var) -> Var:
-        (scores + at).store(power := exp_of_negative(score - top))
+        (scores + at).store(power := exp_of_negative(k.math, score - top))
         return power
 
     tops = [k.max(top, LOWEST) for top in line.fold(lambda score, _: score, k.max, k.full(-np.inf, np.float32))]

@@ -105,11 +105,11 @@ class QueryTiles:
             count = k.min(length - start, self.block)
             self._score(start, count)
             tops = self._mask([batch, head, first, start], count, running[:vectors])
-            fading = [exp_of_negative(old - new) for old, new in zip(running, tops, strict=False)]
+            fading = [exp_of_negative(k.math, old - new) for old, new in zip(running, tops, strict=False)]
             totals = [total * factor for total, factor in zip(running[vectors:], fading, strict=True)]
             for key in k.range(count, carry=totals):
                 for slot, scores in enumerate(self._vectors(self.scores, key)):
-                    scores.store(share := exp_of_negative(scores.load(self.lanes) - tops[slot]))
+                    scores.store(share := exp_of_negative(k.math, scores.load(self.lanes) - tops[slot]))
                     totals[slot] += share
             self._add_values(start, count, fading)
             running[:] = [*tops, *totals]
