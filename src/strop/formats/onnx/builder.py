@@ -12,6 +12,7 @@ from strop.formats.onnx.arithmetic import Tracer, is_small
 from strop.graph import Dim, Graph, ModelError, TensorType, Value
 from strop.graph.conditions import Condition
 from strop.graph.dims import bounds, evaluate, symbols_of
+from strop.graph.verify import check_parts
 from strop.ops import Builder
 from strop.ops.assembler import known
 from strop.ops.elementwise import Elementwise
@@ -85,6 +86,7 @@ class OnnxBuilder(Builder):
         if value.dtype.kind not in "iub":
             raise ModelError(f"sizes must be integers, got {value.type}")
         if (elements := known(value)) is None:
+            check_parts(int(value.type.size))
             elements = self._tracer.trace(value) if is_small(value) else np.full(int(value.type.size), None)
         return list(elements.ravel().tolist())
 

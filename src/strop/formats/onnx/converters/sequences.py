@@ -4,7 +4,7 @@ from strop.formats.onnx.builder import Body, Nothing, OnnxBuilder, TensorList
 from strop.formats.onnx.registry import check_plain, converts
 from strop.graph import Dim, ModelError, Value
 from strop.graph.conditions import same
-from strop.graph.limits import MAX_LAYERS
+from strop.graph.verify import check_parts
 from strop.ops import rearrange
 
 
@@ -76,8 +76,7 @@ def split_to_sequence(
     else:
         (part,) = g.integers(split, "the length of the parts") or [1]
         whole, rest = divmod(int(size), part)
-        if whole > MAX_LAYERS:
-            raise ModelError(f"a sequence of {whole:,} tensors is past the limit of {MAX_LAYERS:,}")
+        check_parts(whole)
         lengths = [*[part] * whole, *filter(None, [rest])]
     return TensorList(item if split or keepdims else g.squeeze(item, axis) for item in g.split(x, axis, lengths))
 

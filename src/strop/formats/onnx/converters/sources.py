@@ -9,7 +9,7 @@ from strop.formats.onnx.builder import OnnxBuilder
 from strop.formats.onnx.registry import Floats, Ints, converts
 from strop.formats.onnx.tensors import Widened, dtype_of
 from strop.graph import Dim, ModelError, Shape, TensorType, UnsupportedError, Value
-from strop.graph.verify import check_type
+from strop.graph.verify import check_table
 from strop.ops import random
 
 
@@ -82,7 +82,7 @@ def mel_weight_matrix(
     g: OnnxBuilder, bands: Value, length: Value, rate: Value, low: Value, high: Value, *, output_datatype: int = 1
 ) -> Value:
     count, points, hertz, *edges = (contents(x, "its inputs").item() for x in (bands, length, rate, low, high))
-    check_type(TensorType((points // 2 + 1, count), np.float64))
+    check_table(TensorType((points // 2 + 1, count), np.float64))
     lowest, highest = 2595 * np.log10(1 + np.array(edges) / 700)
     mels = lowest + np.arange(count + 2) * (highest - lowest) / (count + 2)
     corners = (points + 1) * 700 * (10 ** (mels / 2595) - 1) // hertz

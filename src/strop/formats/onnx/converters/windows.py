@@ -13,7 +13,7 @@ from strop.formats.onnx.registry import Floats, Ints, converts, one_of
 from strop.graph import Dim, ModelError, Shape, TensorType, UnsupportedError, Value
 from strop.graph.conditions import same
 from strop.graph.dims import ceil_div, maximum, minimum, product
-from strop.graph.verify import check_type
+from strop.graph.verify import check_table
 from strop.ops.contraction import Conv, ConvTranspose
 from strop.ops.indexing import ScatterElements
 from strop.ops.reduction import Pool, extreme
@@ -264,7 +264,7 @@ def col2im(
         )
         for axis, (size, (before, _)) in enumerate(zip(space, placed.pads, strict=True))
     )
-    check_type(TensorType((count, count)))
+    check_table(TensorType((count, count)))
     weights = g.constant(np.eye(count, dtype=x.encoding.decoded).reshape(1, *taps, count))
     blocks = channels_last(g, g.reshape(x, [-1, count, *positions]))
     y = g.apply(ConvTranspose(placed.strides, placed.dilations, cuts), blocks, weights)
