@@ -1,6 +1,7 @@
 """Running AVX-512 code on a machine that lacks it: Bochs emulates a bare processor, which qemu cannot."""
 
 import functools
+import re
 import shutil
 import subprocess
 import tempfile
@@ -32,6 +33,11 @@ def _rom():
         subprocess.run(["as", Path(__file__).with_name("boot.s"), "-o", "boot.o"], cwd=folder, check=True)
         subprocess.run(["objcopy", "-O", "binary", "-j", ".text", "boot.o", "rom"], cwd=folder, check=True)
         return Path(folder, "rom").read_bytes()
+
+
+def is_misread(assembly):
+    """Bochs 2.7 scales this instruction's displacement wrongly when it names one of the upper 16 registers."""
+    return re.search(r"vpextrw\s+\$\d, %xmm(1[6-9]|[23]\d), \S*\(", assembly) is not None
 
 
 def run_in_bochs(program, image, table, regions, band):

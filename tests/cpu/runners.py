@@ -33,7 +33,7 @@ from strop.backends.cpu.targets.host import host_architecture
 from strop.graph import RunError
 from strop.graph.dims import evaluate
 from strop.graph.evaluate import bind_shapes
-from tests.cpu.bochs import run_in_bochs
+from tests.cpu.bochs import is_misread, run_in_bochs
 from tests.support import require
 
 QEMU_CPUS = {"neon": "cortex-a53", "neon-dot": "cortex-a76", "neon-i8mm": "max"}
@@ -67,7 +67,14 @@ def run_graph(graph, sources, target, threads=1):
         target = target.emulated()
     bindings = {}
     bind_shapes(graph.sources, sources, bindings)
-    return run_program(lower(graph, Machine(target, threads)), sources, bindings, states=len(graph.states))
+    program = lower(graph, Machine(target, threads))
+    if (
+        not runs_here(target)
+        and emulator_of(target) == "bochs"
+        and is_misread(codegen.assembly(program.module, target))
+    ):
+        program = lower(graph, Machine(target.emulated(), threads))
+    return run_program(program, sources, bindings, states=len(graph.states))
 
 
 @dataclass
