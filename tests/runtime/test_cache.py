@@ -3,6 +3,7 @@
 import errno
 import hashlib
 import os
+import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 
 import strop
+from benchmarks.zoo import MODELS
 from strop.backends import cache
 from strop.backends.cpu.native import system
 from strop.runtime import compiler
@@ -180,3 +182,15 @@ def test_processes_may_fill_and_clear_it_at_once(path):
     """
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(run_script, [script] * 4, [path] * 4)) == ["right"] * 4
+
+
+@pytest.mark.zoo
+@pytest.mark.parametrize("name", ["silero_vad", "dtln_lstm_int8", "ssd_mobilenet_v1_uint8", "wechat_qr_detect"])
+def test_real_models_are_the_same_from_the_cache_and_from_a_pickle(zoo, name):
+    entry = MODELS[name]
+    compiled = strop.load(zoo(entry.file))
+    assert cache.usage().entries == 1
+    models = [compiled, strop.load(zoo(entry.file)), pickle.loads(pickle.dumps(compiled))]
+    for seed in range(2):
+        expected, *others = (model.run(entry.feeds(seed)) for model in models)
+        np.testing.assert_equal(others, [expected] * 2)

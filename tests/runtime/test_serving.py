@@ -252,3 +252,14 @@ def test_memory_levels_off(tmp_path, count, action):
         print(resident_megabytes() - before)
     """
     assert float(run_script(script, write_onnx(tmp_path / "m.onnx", np.arange(256)))) < 2
+
+
+@pytest.mark.parametrize("function", ["div", "remainder"])
+def test_integer_division_cannot_kill_the_process(function):
+    g = strop.Builder()
+    graph = g.build(g.elementwise(function, g.input("a", [3], np.int32), g.input("b", [3], np.int32)))
+    native, expected = (
+        strop.compile(graph, backends=[name])([7, -(2**31), 7], [0, -1, 2]) for name in ("cpu", "reference")
+    )
+    assert native.tolist() == expected.tolist()
+    assert native[2] == {"div": 3, "remainder": 1}[function]

@@ -12,6 +12,7 @@ from strop.backends.protocol import Backend, Executable, Options, Step
 from strop.graph import Array, Bindings, Expr, InputError, TensorType
 from strop.graph.conditions import Condition
 from strop.graph.dims import LARGEST_SYMBOL, substitute
+from strop.graph.memory import Footprint
 
 if TYPE_CHECKING:
     from strop.runtime.pipeline import Watcher
@@ -64,6 +65,8 @@ class Compiled:
     executable: Executable | None
     steps: list[Step]
     threads: int
+    footprint: Footprint
+    """Empty where the executable is one piece of native code, which checks its own needs more exactly."""
 
     def bind(self, shapes: Shapes) -> Bindings:
         """The symbols' values for inputs of these shapes, which have the right ranks and fixed sizes."""

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from strop.backends.cpu.native.system import memory_limit
-from strop.backends.protocol import Backend, Executable, Step
-from strop.graph import Array, Graph, ModelError, Node, Value
+from strop.backends.protocol import Backend, Direct, Executable, Step
+from strop.graph import Array, Graph, Node, Value
 from strop.graph.conditions import recording
 from strop.graph.dims import symbols_of
+from strop.graph.memory import Footprint, check_total, weights_bytes
 from strop.graph.verify import verify
 from strop.ops.control import Control
 from strop.passes import optimize
@@ -20,29 +20,13 @@ from strop.runtime.pipeline import Driven, Pipeline, Stage, Subgraph, Watcher
 from strop.runtime.registry import create_backends
 
 
-def _peak_bytes(graph: Graph) -> int:
-    """The most that tensors of fixed sizes take at once. The others are checked when a call binds them."""
-
-    def size(value: Value) -> int:
-        return int(value.type.nbytes) if value.constant is None and value.type.is_static else 0
-
-    last_use: dict[Value, Node | None] = {x: node for node in graph.nodes for x in node.outputs + node.inputs}
-    last_use.update(dict.fromkeys(graph.results))
-    peak = live = sum(map(size, graph.sources))
-    for node in graph.nodes:
-        live += sum(map(size, node.outputs))
-        peak = max(peak, live + max(map(_peak_bytes, node.op.subgraphs), default=0))
-        live -= sum(size(value) for value in {*node.inputs, *node.outputs} if last_use[value] is node)
-    return peak
-
-
 def prepare(graph: Graph, backends: Sequence[Backend], precision: str) -> Graph:
     """A verified and optimized copy of the graph, in which declined composites have been expanded."""
     with recording() as assumed:
         verify(graph)
+    check_total(weights_bytes(graph), "the model's weights")  # Before any pass writes them out.
     prepared = expand_declined(optimize(graph, precision=precision).copy(), backends)
-    if (peak := _peak_bytes(prepared)) > memory_limit():
-        raise ModelError(f"the model's tensors would take {peak:,} bytes at once; the limit is {memory_limit():,}")
+    check_total(weights_bytes(prepared) + Footprint.of(prepared).peak({}), "the model's tensors")
     inner = {condition for node in graph.walk() for sub in node.op.subgraphs for condition in sub.conditions}
     conditions = [*prepared.conditions, *(condition for condition in assumed if condition not in inner)]
     return replace(prepared, conditions=list(dict.fromkeys(conditions)))
@@ -68,6 +52,7 @@ def compile_graph(graph: Graph, settings: Settings) -> Compiled:
         executable,
         steps,
         options.threads,
+        Footprint() if isinstance(executable, Direct) else Footprint.of(graph),
     )
 
 

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 from strop.backends import cache
 from strop.backends.cpu.native.system import FORK_GATE
 from strop.backends.protocol import Direct
-from strop.graph import Array, Bindings, InputError, ModelError, UnsupportedError
+from strop.graph import Array, Bindings, InputError, ModelError, RunError, UnsupportedError
+from strop.graph.memory import check_total
 from strop.runtime.arrays import check_shape
 from strop.runtime.compiled import Compiled, Settings, Shapes
 from strop.runtime.origins import Origin
@@ -66,6 +67,7 @@ class Variants:
             bound = compiled.bind(shapes)
             objection = compiled.objection(shapes, bound)
             if objection is None and all(bound.values()):
+                check_total(compiled.footprint.peak(bound), "the tensors", RunError)
                 return compiled, dict(_recent(self._known, shapes, _MAX_KNOWN_SHAPES, lambda: bound))
         named = dict(zip(compiled.inputs, arrays, strict=True))
         while True:  # Knowing some inputs may show that the contents of more are needed.

@@ -20,6 +20,7 @@ from strop.backends.cpu.targets import Target
 from strop.backends.cpu.targets.host import host_architecture
 from strop.backends.protocol import Step
 from strop.graph import Array, Dim, Expr
+from strop.graph.memory import check_total
 
 _BATCH_CHARACTERS = 20_000
 
@@ -124,6 +125,7 @@ def build(lower: Callable[[KernelSink], Program], target: Target, threads: int, 
         layout = layout_of(program, states)
         if not layout.dims:
             layout.bind({}, threads)  # Refuses a model that is too large, before anything is allocated.
+        check_total(program.weights_bytes, "the packed weights")
         weights = weights_of(program)
     process = Process.current if shared is None else Process.get(link([shared.data]))
     assert process is not None

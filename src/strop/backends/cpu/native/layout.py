@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from strop.backends.cpu.native import system
 from strop.backends.cpu.native.records import JUMP, Row, Table
 from strop.graph import Array, Bindings, Dim, Expr, RunError
 from strop.graph.dims import evaluate
 from strop.graph.limits import MAX_TENSOR_BYTES
+from strop.graph.memory import check_total
 from strop.plan.memory import ArenaPlan
 
 # All in estimated cycles.
@@ -73,6 +73,7 @@ class Layout:
         table[Table.ARENA_BYTES] = (
             table[Table.SCRATCH_AT] + table[Table.SCRATCH_BYTES] * table[Table.THREADS] + self.slack
         )
+        check_total(int(table[Table.ARENA_BYTES]) + sum(arrays), "the tensors and every thread's scratch", RunError)
         return table.copy()
 
     def _schedule(self, rows: Array, cycles: Array, threads: int) -> None:
@@ -92,5 +93,4 @@ def _check_sizes(sizes: list[int], total: int) -> None:
         raise RunError("a tensor would have a negative size")
     if (largest := max(sizes, default=0)) > MAX_TENSOR_BYTES:
         raise RunError(f"a tensor would take {largest:,} bytes; the limit is {MAX_TENSOR_BYTES:,}")
-    if total > system.memory_limit():
-        raise RunError(f"the tensors would take {total:,} bytes at once; the limit is {system.memory_limit():,}")
+    check_total(total, "the tensors", RunError)

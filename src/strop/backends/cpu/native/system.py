@@ -14,33 +14,19 @@ from pathlib import Path
 import numpy as np
 
 from strop.graph import Array, UnsupportedError
-from strop.graph.limits import MAX_TOTAL_BYTES
+from strop.graph.memory import control_groups, file_words
 
 _HUGE_PAGE = 2**21
 _HARDWARE_CAPABILITIES = (16, 26)  # AT_HWCAP, AT_HWCAP2
 
 
-def _words(path: Path) -> list[str]:
-    try:
-        return path.read_text().split()
-    except OSError:
-        return []
-
-
 def _quotas(root: Path) -> Iterator[float]:
-    """The CPU quota, in cores, of each control group that holds this process, in version 2 or version 1."""
-    for line in _words(root / "proc/self/cgroup"):
-        controllers, _, group = line.partition(":")[2].partition(":")
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        own = Path(group.lstrip("/"))
-        for level in (own, *own.parents):
-            folder = root / "sys/fs/cgroup" / controllers / level
-            limit = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(
-                folder / "cpu.cfs_period_us"
-            )
-            if len(limit) == 2 and all(word.isdigit() for word in limit):
-                yield int(limit[0]) / int(limit[1])
+    """The CPU quota, in cores, of each control group that holds this process."""
+    for folder in control_groups("cpu", root):
+        older = file_words(folder / "cpu.cfs_quota_us") + file_words(folder / "cpu.cfs_period_us")
+        limit = file_words(folder / "cpu.max") or older
+        if len(limit) == 2 and all(word.isdigit() for word in limit):
+            yield int(limit[0]) / int(limit[1])
 
 
 def allowed_cpus() -> set[int]:
@@ -50,7 +36,9 @@ def allowed_cpus() -> set[int]:
 def default_threads(root: Path = Path("/")) -> int:
     """The fast cores that affinity allows, or fewer under a container's quota."""
     cpus = allowed_cpus()
-    capacities = [int(word) for cpu in cpus for word in _words(root / f"sys/devices/system/cpu/cpu{cpu}/cpu_capacity")]
+    capacities = [
+        int(word) for cpu in cpus for word in file_words(root / f"sys/devices/system/cpu/cpu{cpu}/cpu_capacity")
+    ]
     # On big.LITTLE, the slow cluster has about half the capacity of the others, or less.
     fast = sum(capacity > 0.6 * max(capacities) for capacity in capacities) or len(cpus)
     return max(1, min([fast, *map(math.floor, _quotas(root))]))
@@ -122,12 +110,6 @@ def executable_memory(code: bytearray) -> Array:
     if sys.platform == "darwin":
         _libc().sys_icache_invalidate(ctypes.c_void_p(address(memory)), ctypes.c_size_t(memory.size))
     return memory
-
-
-@functools.cache
-def memory_limit() -> int:
-    """The most that one call may use: Strop's own limit, or the machine's memory if that is less."""
-    return min(MAX_TOTAL_BYTES, os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE)
 
 
 FORK_GATE = threading.RLock()
