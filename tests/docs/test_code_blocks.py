@@ -31,7 +31,7 @@ PRELUDES = {
     "docs/from-armnn.md": "image = x",
     "docs/onnx.md": "import onnx; model_proto = onnx.load('model.onnx')",
     "docs/optimizer.md": "from strop.passes.patterns import Constant, Match, rule",
-    "docs/serving.md": "chunk, buffer = x, np.zeros((1, 10), np.float32)",
+    "docs/serving.md": "chunk, buffer = x, np.zeros((1, 1001), np.float32)",
 }
 
 

@@ -29,7 +29,7 @@ ExecuteNetwork -c CpuAcc -m model.armnn
 ArmnnConverter -m model.onnx -p converted.armnn
 ArmnnQuantizer -f model.armnn -d . -o small.armnn
 ImageTensorGenerator -i cat.jpg -f tflite -o cat.raw --new-width 32 --new-height 32
-ModelAccuracyTool -m model.armnn -f tflite -l NCHW -d photos/0 -p classes.txt -v truth.txt
+ModelAccuracyTool -m model.armnn -f tflite -l NCHW -d photos/0 -p labels.txt -v truth.txt
 """
 COMMAND_LINES = [shlex.split(line) for line in USES.strip().splitlines()]
 
@@ -70,8 +70,7 @@ def test_every_command_works_with_only_the_required_packages(tmp_path):
     shutil.rmtree(checkout)
     folder.mkdir()
     furnish(folder, "", None)
-    (folder / "classes.txt").write_text("\n".join("abcdefghij"))
-    (folder / "truth.txt").write_text("a\nb\n")
+    (folder / "truth.txt").write_text("class0\nclass1\n")
     assert "site-packages" in run(programs / "python", "-c", "import strop; print(strop.__file__)", cwd=folder)
     for program, *arguments in COMMAND_LINES:
         if arguments == ["devices"]:  # It needs the gpu extra, and must say so.
