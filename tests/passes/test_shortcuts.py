@@ -59,3 +59,10 @@ def test_the_same_count_is_taken_once():
     positive = g.elementwise("greater", g.input("x", (9,)), 0)
     graph = checked(g, g.add(nonzero(g, positive), g.mul(nonzero(g, positive), 2)))
     assert (names(graph).count("NonZero"), graph.conditions) == (1, [])
+
+
+@pytest.mark.parametrize(("function", "last"), [("mean", "Add"), ("sum", "Add"), ("max", "ReduceMax")])
+def test_a_sum_that_is_only_averaged_is_never_stored(function, last):
+    g = Builder()
+    total = g.add(g.input("x", ("n", 40, 3)), g.input("y", ("n", 40, 3)))
+    assert names(checked(g, g.reduce(function, total, 1, keepdims=True)))[-1] == last

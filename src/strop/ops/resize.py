@@ -94,6 +94,14 @@ class Resize(Op):
         spread = start * (old - 1) + at * (end - start) * (old - 1) / spans
         return m.where(new > 1, spread, 0.5 * (start + end) * (old - 1))
 
+    def is_outside(self, m: Any, axis: int, at: Any, old: Any, new: Any) -> Any:
+        """Whether a crop's output elements `at` lie outside the input. Arguments are as for `position`."""
+        position = self.position(m, axis, at, old, new)
+        return (position < 0) | (position > old - 1)
+
+    def outside_table(self, axis: int, old: int, new: int) -> Array:
+        return self.is_outside(NUMPY, axis, np.arange(new, dtype=np.float32), np.float32(old), np.float32(new))
+
     def reach(self, axis: int, old: Dim, new: Dim) -> int:
         """How many input elements on each side of a position have a weight; 0 for `nearest`."""
         radius = MODES.index(self.mode)
@@ -158,8 +166,7 @@ class Resize(Op):
             else:
                 x = np.asarray(sum(part * weight.reshape(along) for part, weight in zip(taken, weights.T, strict=True)))
             if self.coordinates == "tf_crop_and_resize":
-                position = self.position(NUMPY, axis, np.arange(new, dtype=np.float32), *np.array([old, new], "f"))
-                beyond = beyond | ((position < 0) | (position > old - 1)).reshape(along)
+                beyond = beyond | self.outside_table(axis, old, new).reshape(along)
         return np.where(beyond, NUMPY.cast(np.asarray(self.outside), x.dtype), x) if beyond.any() else x
 
 

@@ -9,12 +9,14 @@ from strop.graph.dims import static, typical
 from strop.ops.contraction import Conv, MatMul
 from strop.ops.elementwise import Cast, Elementwise, Pointwise
 from strop.ops.movement import Broadcast, Concat, Gather
+from strop.ops.reduction import Reduce
 from strop.ops.resize import Resize
 from strop.passes.driver import Rewriter
 from strop.passes.patterns import Either, Match, is_float, made_by, rule
 
 # A copy of a larger table would cost more time and memory to make than calls are likely to repay.
 _LARGEST_REWRITTEN_TABLE = 2**20
+_LEAST_SHRINKING = 16
 
 
 _TEST = Match(Elementwise, name="test", shared=True)
@@ -121,10 +123,24 @@ def mix_repeated_channels_once(g: Rewriter, node: Any) -> Value | None:
     return None
 
 
+@rule(Match(Reduce, Match("add", "x", "y")))
+def reduce_before_adding(g: Rewriter, node: Any, x: Value, y: Value) -> Value | None:
+    """mean(x + y) == mean(x) + mean(y), which stores no sum. A sum that fuses into a layer's own pass stays."""
+    if node.op.function not in ("sum", "mean") or x.shape != y.shape:
+        return None
+    if any(value.encoding != FLOAT32 for value in (x, y, node.inputs[0], node.output)):
+        return None
+    if any(value.producer and g.is_sole(value) for value in (x, y)):
+        return None
+    shrinks = typical(x.type.size) >= _LEAST_SHRINKING * typical(node.output.type.size)
+    return g.add(g.repeat(node, x), g.repeat(node, y)) if shrinks else None
+
+
 RULES = (
     one_hot_product_as_lookup,
     apply_to_the_table,
     resize_of_one_pixel,
     mix_channels_before_enlarging,
     mix_repeated_channels_once,
+    reduce_before_adding,
 )

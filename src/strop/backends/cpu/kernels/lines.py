@@ -49,7 +49,7 @@ class Lines:
 
     @property
     def length(self) -> Index:
-        return math.prod(size for size, _ in self.axes)  # type: ignore[arg-type]
+        return math.prod(size for size, _ in self.axes)
 
     def real(self, stored: Var) -> Var:
         return to_real(self.k, stored, self.encoding)
@@ -134,8 +134,8 @@ class SideBySide(Lines):
         def run(offset: Index, part: Any) -> list[Var]:
             totals = list(start)
             first, last = (0, size) if part is None else (part[0], k.min(part[0] + part[1], size))
-            is_unrolled = isinstance(size, int) and size <= SHORT_LINE
-            for at in range(int(size)) if is_unrolled else k.range(first, last, carry=totals):
+            unrolled = range(size) if isinstance(size, int) and size <= SHORT_LINE else None
+            for at in unrolled or k.range(first, last, carry=totals):
                 for slot, (source, count) in enumerate(self.sources):
                     stored = load_strided(k, source + (offset + at * k.size(stride)), self.apart, self.lanes, count)
                     totals[slot] = combine(totals[slot], term(stored, at, *(values[slot] for values in given)))

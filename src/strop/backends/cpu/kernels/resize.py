@@ -156,8 +156,7 @@ class _Resizer:
         is_outside = k.full(False, bool)
         for axis, sizes in enumerate(zip(self.x.shape[1:-1], self.shape[1:-1], strict=True)):
             at, old, new = (k.index(number).to(np.float32) for number in (position[axis], *map(k.size, sizes)))
-            place = self.op.position(k.math, axis, at, old, new)
-            is_outside |= (place < 0) | (place > old - 1)
+            is_outside |= self.op.is_outside(k.math, axis, at, old, new)
         return [k.select(is_outside, self.op.outside, result) for result in results]
 
 

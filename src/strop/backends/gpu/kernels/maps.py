@@ -9,7 +9,7 @@ from strop.backends.gpu.kernels.codes import to_real
 from strop.backends.gpu.kernels.epilogue import Epilogue
 from strop.backends.gpu.kernels.kernel import Kernel, Machine
 from strop.backends.gpu.language import INT, LONG, Var, offset_of
-from strop.graph import Array, Node, Value
+from strop.graph import Node, Value
 from strop.graph.dims import static
 from strop.ops.indexing import GatherElements, GatherND
 from strop.ops.movement import Broadcast, Concat, Gather, Pad, Slice, Transpose
@@ -154,12 +154,6 @@ def concatenate(group: Group, machine: Machine) -> list[Kernel]:
     return kernels
 
 
-def _beyond(op: Resize, axis: int, old: int, new: int) -> Array:
-    """Which outputs of a crop lie outside the input."""
-    position = op.position(NUMPY, axis, np.arange(new, dtype=np.float32), np.float32(old), np.float32(new))
-    return (position < 0) | (position > old - 1)
-
-
 def resize(group: Group, machine: Machine) -> list[Kernel]:
     """Indices and weights come from the operator's own tables, and axes are blended in its order."""
     k, node = Kernel(machine), group.nodes[0]
@@ -185,7 +179,7 @@ def resize(group: Group, machine: Machine) -> list[Kernel]:
     for at, row, column in _vectors(k, epilogue.shape, lanes, prod(indices.shape[1] for indices, _ in tables)):
         result = blended(at, [])
         for axis, (old, new) in enumerate(lengths if op.coordinates == "tf_crop_and_resize" else ()):
-            is_beyond = (k.constant(_beyond(op, axis, old, new)) + at[axis + 1]).load()
+            is_beyond = (k.constant(op.outside_table(axis, old, new)) + at[axis + 1]).load()
             result = k.select(is_beyond.name, NUMPY.cast(np.asarray(op.outside), result.dtype).item(), result)
         epilogue.store_real(result, row, column)
     return [k]
