@@ -50,11 +50,12 @@ def test_a_fault_in_a_backend_is_named_and_no_other_layer_is(layer, spoil):
 
 
 def test_a_quantized_layer_may_be_one_step_off_but_not_two(quantized):
-    def off_by(steps):
+    def off_by(steps, **options):
         backend = Faulty("project", lambda y: np.where(y > 0, y - steps, y))
-        return strop.verify(quantized, pictures(1), backends=[backend, "reference"])
+        return strop.verify(quantized, pictures(1), backends=[backend, "reference"], **options)
 
     assert off_by(1)
+    assert culprits(off_by(1, tolerance=0)) == ["project"]
     assert culprits(off_by(2)) == ["project"]
 
 
@@ -73,6 +74,13 @@ def test_a_sound_quantized_file_agrees_in_every_layer(scheme, suffix, tmp_path):
     result = strop.verify(classifier(), pictures(1), copy=path, **QUICK)
     assert result and {layer.name for layer in result.layers} >= {*LAYERS, "head"}
     assert not strop.verify(classifier(), pictures(1), copy=path, tolerance=1e-4, **QUICK)
+
+
+def test_a_converted_integer_model_is_held_to_the_strict_tolerance(tmp_path):
+    graph = strop.quantize(classifier(), pictures(8), integer_io=True, round_all=True, **QUICK).graph
+    strop.save(graph, tmp_path / "copy.onnx")
+    result = strop.verify(graph, copy=tmp_path / "copy.onnx", **QUICK)
+    assert result and result.tolerance == 1e-4 and result.outputs[0].error == 0
 
 
 def test_backends_agree(quantized):

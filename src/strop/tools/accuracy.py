@@ -97,7 +97,9 @@ def accuracy(
             failed[file] = str(error)
         else:
             real = {spec.name: to_real(results[spec.name], spec) for spec in model.outputs}
-            order = np.argsort(-class_scores(real, names)[0].astype(np.float64), kind="stable")
+            order, *others = np.argsort(-class_scores(real, names).astype(np.float64), kind="stable")
+            if any(other[0] != order[0] for other in others):  # A fixed batch is filled with copies, which agree.
+                raise InputError(f"{folder / file} holds {1 + len(others)} items, and a file must hold one")
             key = key or _AnswerKey(set(answers.values()), names, len(order), may_sort=truth is None)
             if (rank := int(np.isin(order, key.classes[answer]).argmax()) + 1) > 1:
                 mistakes.append(Mistake(file, answer, key.names[order[0]], rank))

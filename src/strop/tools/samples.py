@@ -63,12 +63,15 @@ def feeds_of(sample: Any, reader: InputReader) -> Feeds:
 
 def recoded(feeds: Feeds, own: Iterable[Spec], other: Iterable[Spec]) -> Feeds:
     """The same real numbers, for a model whose inputs are in the same order but may be stored another way."""
-    return {
-        to.name: feeds[spec.name]
-        if (spec.dtype, spec.quantization) == (to.dtype, to.quantization)
-        else from_real(to_real(feeds[spec.name], spec), to)
-        for spec, to in zip(own, other, strict=True)
-    }
+
+    def converted(array: Array, spec: Spec, to: Spec) -> Array:
+        # ONNX takes a quantized input as bare codes.
+        is_bare = spec.quantization is None or to.quantization is None
+        if spec.dtype == to.dtype and (is_bare or spec.quantization == to.quantization):
+            return array
+        return from_real(to_real(array, spec), to)
+
+    return {to.name: converted(feeds[spec.name], spec, to) for spec, to in zip(own, other, strict=True)}
 
 
 def _is_batched(spec: Spec) -> bool:

@@ -145,6 +145,8 @@ def _check_destination(path: Path, files: Sequence[Path], graph: Graph, recipe: 
         raise InputError(f"{path} cannot be written: there is no folder {path.parent}")
     if path.exists() and any(map(path.samefile, files)):
         raise InputError(f"{path} is the model itself: name another file to write")
+    if graph.states:
+        raise UnsupportedError(f"the model keeps state between calls, which an {suffix} file cannot")
     if suffix == ".onnx" and recipe.integer_io:
         raise InputError("ONNX cannot record the scale of an input or output: integer ones need an .armnn file")
     if suffix == ".armnn" and recipe.is_dynamic:

@@ -8,10 +8,11 @@ import numpy as np
 
 import strop
 from strop.graph import Array, Encoding, Graph, InputError, Quantization, Value
+from strop.ops.contraction import Contraction
 from strop.runtime.compiled import Settings
 from strop.tools.closeness import Closeness
 from strop.tools.images import Preprocessing
-from strop.tools.samples import Feeds, ModelLike, Samples, graph_of, reader_for, recoded
+from strop.tools.samples import Feeds, ModelLike, feeds_of, graph_of, reader_for, recoded
 from strop.tools.verify.pairing import landmarks, pair_up
 from strop.tools.verify.probing import observe, settled
 
@@ -62,6 +63,14 @@ class Verification:
 
 
 @dataclass(frozen=True)
+class _Limit:
+    """With `forgives_rounding`, tensors stored alike in few bits may also hold neighbouring numbers."""
+
+    error: float
+    forgives_rounding: bool
+
+
+@dataclass(frozen=True)
 class _Tensor:
     array: Array
     encoding: Encoding
@@ -69,15 +78,19 @@ class _Tensor:
     def closeness_to(self, expected: "_Tensor") -> Closeness:
         return Closeness().add(self.encoding.decode(self.array), expected.encoding.decode(expected.array))
 
-    def differs_from(self, expected: "_Tensor", tolerance: float) -> bool:
-        """Tensors stored alike in few bits may round to neighbouring numbers."""
-        if self.closeness_to(expected).error <= tolerance:
-            return False
-        if self.encoding != expected.encoding or self.array.shape != expected.array.shape:
-            return True
+    def differs_from(self, expected: "_Tensor", limit: _Limit) -> bool:
+        error = self.closeness_to(expected).error
+        is_stored_alike = self.encoding == expected.encoding and self.array.shape == expected.array.shape
+        if error <= limit.error or not (limit.forgives_rounding and is_stored_alike):
+            return error > limit.error
         if self.encoding.quantization:
             return bool(np.abs(self.array.astype(np.int64) - expected.array).max() > 1)
-        return not self.encoding.is_half or self.closeness_to(expected).error > _TOLERANCES[self.encoding.dtype.name]
+        return not self.encoding.is_half or error > _TOLERANCES[self.encoding.dtype.name]
+
+    def meaning_as(self, other: "_Tensor") -> "_Tensor":
+        """ONNX gives a quantized output as bare codes, which the other side's scale explains."""
+        is_bare = self.encoding == Encoding(other.encoding.dtype)
+        return _Tensor(self.array, other.encoding) if is_bare else self
 
     def stored_as(self, encoding: Encoding) -> Array:
         return self.array if encoding == self.encoding else encoding.encode(self.encoding.decode(self.array))
@@ -127,7 +140,7 @@ def verify(
         raise InputError(f"the tolerance is a relative error from 0 up, such as 0.001, got {tolerance}")
     original, engine = graph_of(model, options)
     reader = reader_for(original, preprocessing)
-    feeds = reader.stand_ins() if sample is None else next(iter(Samples([sample], reader)))
+    feeds = reader.stand_ins() if sample is None else feeds_of(sample, reader)
     trusted = _Side(original, settled(original, feeds), feeds, against)
     if copy is None:
         tested = _Side(original, trusted.graph, feeds, engine)
@@ -137,29 +150,26 @@ def verify(
             raise InputError(f"the two models must have as many inputs and outputs, but are {original} and {other}")
         own_feeds = recoded(feeds, reader.specs.values(), reader_for(other, None).specs.values())
         tested = _Side(other, settled(other, own_feeds), own_feeds, engine)
-    limit = _usual_tolerance(trusted, tested) if tolerance is None else tolerance
+    limit = _Limit(_usual_tolerance(trusted, tested), True) if tolerance is None else _Limit(tolerance, False)
     layers = _compare_layers(trusted, tested, limit)
     # Once one rounding to integers has gone the other way, the rest drift apart, with no layer at fault.
-    drifts = tolerance is None and _rounds(tested.graph) and any(layer.own_error for layer in layers[:-1])
-    outputs = _compare_outputs(trusted, tested, _TOLERANCES["quantized"] if drifts else limit)
-    return Verification(limit, layers, outputs, reader.applied())
+    drifts = tolerance is None and _roundings(tested.graph) and any(layer.own_error for layer in layers[:-1])
+    outputs = _compare_outputs(trusted, tested, _Limit(_TOLERANCES["quantized"], True) if drifts else limit)
+    return Verification(limit.error, layers, outputs, reader.applied())
 
 
-def _narrow_codes(graph: Graph) -> set[Encoding]:
-    values = (value for node in graph.walk() for value in (*node.inputs, *node.outputs))
-    return {value.encoding for value in values if value.dtype.kind in "iu" and value.dtype.itemsize <= 2}
-
-
-def _rounds(graph: Graph) -> bool:
-    return bool(_narrow_codes(graph))
+def _roundings(graph: Graph) -> set[float | None]:
+    """The scales to which a graph rounds its tensors, with None for those that a call measures."""
+    nodes = list(graph.walk())
+    computed = (value for node in nodes for value in node.outputs if not value.type.is_per_axis)
+    scales: set[float | None] = {value.quantization.scale for value in computed if value.quantization}
+    return scales | {None for node in nodes if isinstance(node.op, Contraction) and not node.output.encoding.is_real}
 
 
 def _usual_tolerance(trusted: _Side, tested: _Side) -> float:
-    def scales(side: _Side) -> set[bytes]:
-        quantizations = (encoding.quantization for encoding in _narrow_codes(side.graph))
-        return {np.float32(found.scale if found else 1).tobytes() for found in quantizations}
-
-    if scales(trusted) != scales(tested):
+    ours, theirs = _roundings(trusted.graph), _roundings(tested.graph)
+    # A converted copy may have a conversion more or less at its border.
+    if len(ours ^ theirs) > len(ours & theirs):
         return _TOLERANCES["quantized"]
     precisions = {Settings(**side.options).precision for side in (trusted, tested)}
     halves = [
@@ -168,7 +178,7 @@ def _usual_tolerance(trusted: _Side, tested: _Side) -> float:
     return max(_TOLERANCES[name] for name in precisions | (halves[0] ^ halves[1]))
 
 
-def _compare_layers(trusted: _Side, tested: _Side, tolerance: float) -> list[Difference]:
+def _compare_layers(trusted: _Side, tested: _Side, limit: _Limit) -> list[Difference]:
     if tested.graph is trusted.graph:
         values = [value for node in trusted.graph.nodes for value in node.outputs]
         expected, actual = trusted.observe(values), tested.observe(values)
@@ -176,6 +186,7 @@ def _compare_layers(trusted: _Side, tested: _Side, tolerance: float) -> list[Dif
     else:
         expected, actual = (side.observe(landmarks(side.graph)) for side in (trusted, tested))
         pairs = pair_up(trusted.graph, expected, tested.graph, actual)
+        expected |= {old: expected[old].reshape(actual[new].shape) for new, old in pairs.items()}
     wanted = {new: _Tensor(expected[old], old.encoding) for new, old in pairs.items()}
     errors = {new: _Tensor(actual[new], new.encoding).closeness_to(wanted[new]).error for new in pairs}
     if any(errors.values()):
@@ -184,7 +195,7 @@ def _compare_layers(trusted: _Side, tested: _Side, tolerance: float) -> list[Dif
     for new, old in pairs.items():
         assert old.producer is not None
         alone = _Tensor(actual[new], new.encoding)
-        own, differs = alone.closeness_to(wanted[new]), alone.differs_from(wanted[new], tolerance)
+        own, differs = alone.closeness_to(wanted[new]), alone.differs_from(wanted[new], limit)
         names, operator = _credits(old, seen)
         layers.append(Difference(names[0], names, operator, errors[new], own.error, own.largest, differs))
     return layers
@@ -200,12 +211,13 @@ def _credits(value: Value, seen: set[Value]) -> tuple[tuple[str, ...], str]:
     return names or (value.name or node.op.name,), nodes[0].op.name
 
 
-def _compare_outputs(trusted: _Side, tested: _Side, tolerance: float) -> list[Difference]:
+def _compare_outputs(trusted: _Side, tested: _Side, limit: _Limit) -> list[Difference]:
     expected, actual = trusted.outputs(), tested.outputs()
     if actual.keys() != expected.keys():
         actual = dict(zip(expected, actual.values(), strict=True))
     outputs = []
-    for name, wanted in expected.items():
-        found, differs = actual[name].closeness_to(wanted), actual[name].differs_from(wanted, tolerance)
+    for name in expected:
+        got, wanted = actual[name].meaning_as(expected[name]), expected[name].meaning_as(actual[name])
+        found, differs = got.closeness_to(wanted), got.differs_from(wanted, limit)
         outputs.append(Difference(name, (), "output", found.error, found.error, found.largest, differs))
     return outputs

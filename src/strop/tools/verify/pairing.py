@@ -1,7 +1,7 @@
 """Finding which tensors of two files of one network are the same tensor.
 
-Converters and quantizers rename, add and drop nodes, but keep the number of products before a tensor, and its shape.
-Among the tensors that agree in those, a shared name decides, and then the contents.
+Converters and quantizers rename, add and drop nodes, but keep the number of products before a tensor, and its shape
+but for axes of size 1. Among the tensors that agree in those, a shared name decides, and then the contents.
 """
 
 from collections import defaultdict
@@ -20,20 +20,15 @@ _COMPARED_ELEMENTS = 4096
 
 def landmarks(graph: Graph) -> list[Value]:
     """The real results of computing nodes. Before a clip there is none, since quantizers clip by the range alone."""
-    users, results = graph.users(), set(graph.results)
+    users = graph.users()
 
-    def goes_on(value: Value) -> bool:
-        return value not in results and all(is_clip(user) or is_conversion(user) for user in users[value])
+    def is_only_clipped(value: Value) -> bool:
+        return bool(users[value]) and all(
+            is_clip(user) or (is_conversion(user) and is_only_clipped(user.output)) for user in users[value]
+        )
 
-    found = []
-    for node in graph.nodes:
-        if not node.op.moves_data or node.op.subgraphs:
-            found += [
-                value
-                for value in node.outputs
-                if value.encoding.is_real and not (goes_on(value) and any(map(is_clip, users[value])))
-            ]
-    return [value for value in found if not is_conversion(value.producer)]
+    nodes = (node for node in graph.nodes if node.op.subgraphs or not (node.op.moves_data or is_conversion(node)))
+    return [value for node in nodes for value in node.outputs if value.encoding.is_real and not is_only_clipped(value)]
 
 
 def _depths(graph: Graph) -> defaultdict[Value, int]:
@@ -63,7 +58,7 @@ def pair_up(
     groups: defaultdict[object, tuple[dict[Value, Array], dict[Value, Array]]] = defaultdict(lambda: ({}, {}))
     for side, (depths, arrays) in enumerate([(_depths(graph), tensors), (_depths(copy), copied)]):
         for value, array in arrays.items():
-            groups[depths[value], array.shape][side][value] = _excerpt(value, array)
+            groups[depths[value], array.squeeze().shape][side][value] = _excerpt(value, array)
     partners: dict[Value, Value] = {}
     for olds, news in groups.values():
         offers = []
