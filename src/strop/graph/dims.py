@@ -20,6 +20,11 @@ from strop.graph.errors import Undecided
 Bindings: TypeAlias = dict[str, int]
 
 LARGEST_SYMBOL = 2**31 - 1
+# Shape arithmetic can double an expression at every layer. Past these, a model is read again for each call's sizes.
+_LONGEST_TEXT = 2**15
+_MOST_TERMS = 2**12
+_DEEPEST = 48
+_TOO_INTRICATE = "a size is too intricate to be worked out before a call"
 _fresh_numbers = itertools.count()
 # Layer after layer does the same arithmetic on the same few expressions.
 _remembered = lru_cache(maxsize=4096)
@@ -81,6 +86,11 @@ class Expr:
             .replace("-1*", "-")
             .replace("+ -", "- ")
         )
+        calls = [atom for atoms in terms for atom in atoms if isinstance(atom, Call)]
+        sides = (side for call in calls for side in (call.left, call.right))
+        self.depth: int = 1 + max((side.depth for side in sides if isinstance(side, Expr)), default=0)
+        if len(self._text) > _LONGEST_TEXT or self.depth > _DEEPEST:
+            raise Undecided(_TOO_INTRICATE)
 
     def __repr__(self) -> str:
         return self._text
@@ -188,6 +198,8 @@ def _sum(left: Dim, right: Dim) -> Dim:
 
 @_remembered
 def _product(left: Dim, right: Dim) -> Dim:
+    if len(_terms(left)) * len(_terms(right)) > _MOST_TERMS:
+        raise Undecided(_TOO_INTRICATE)
     pairs = itertools.product(_terms(left).items(), _terms(right).items())
     return _collect((tuple(sorted(a + b, key=repr)), x * y) for (a, x), (b, y) in pairs)
 

@@ -8,7 +8,7 @@ from strop.graph.conditions import same
 from strop.graph.dims import Expr, symbols_of
 from strop.graph.errors import ModelError
 from strop.graph.graph import Graph, Node, Value
-from strop.graph.limits import MAX_NESTING, MAX_RANK, MAX_TENSOR_BYTES
+from strop.graph.limits import MAX_NESTING, MAX_PARTS, MAX_RANK, MAX_TABLE_BYTES, MAX_TENSOR_BYTES
 from strop.graph.op import Op
 from strop.graph.types import TensorType
 
@@ -33,6 +33,20 @@ def check_type(tensor: TensorType) -> None:
         raise ModelError(f"the zero point {quantization.zero_point} does not fit {tensor.dtype}")
     if axis is not None and not (0 <= axis < tensor.rank and tensor.shape[axis] == len(zeros)):
         raise ModelError(f"{len(zeros)} scales do not fit axis {axis} of {tensor}")
+
+
+def check_table(tensor: TensorType) -> None:
+    """Refuse a large constant that a reader would have to work out from a few numbers in the file."""
+    check_type(tensor)
+    if (nbytes := int(tensor.nbytes)) > MAX_TABLE_BYTES:
+        raise ModelError(f"its table of {tensor} takes {nbytes:,} bytes; the limit is {MAX_TABLE_BYTES:,}")
+
+
+def check_parts(count: int) -> int:
+    """The number of tensors that one layer gives or works through, if it is within the limit."""
+    if count > MAX_PARTS:
+        raise ModelError(f"{count:,} parts in one layer are past the limit of {MAX_PARTS:,}")
+    return count
 
 
 def infer_types(op: Op, inputs: Sequence[Value]) -> tuple[TensorType, ...]:

@@ -1,5 +1,6 @@
 """Adding nodes to a graph, with type inference and the folding of whatever is known before a call."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -25,6 +26,8 @@ from strop.graph import (
 from strop.graph.conditions import Condition, recording
 from strop.graph.dims import LARGEST_SYMBOL, fresh_symbol, is_static
 from strop.graph.evaluate import evaluate_node
+from strop.graph.limits import MAX_LAYERS
+from strop.graph.memory import memory_limit
 from strop.graph.verify import check_type, infer_types
 from strop.ops.elementwise import Cast, Elementwise
 from strop.ops.sizes import BindSizes, Sizes
@@ -41,6 +44,11 @@ def known(value: Value) -> Array | None:
     return value.constant
 
 
+def _stored_size(array: Array) -> int:
+    """The elements that lie in memory: a broadcast axis repeats one."""
+    return math.prod(size for size, stride in zip(array.shape, array.strides, strict=True) if stride)
+
+
 class Assembler:
     """The part of `Builder` that knows no particular layer."""
 
@@ -51,6 +59,8 @@ class Assembler:
         self.conditions: dict[Condition, None] = {}
         self.layers: tuple[str, ...] = ()
         self._bound: dict[Value, tuple[Dim, ...]] = {}
+        # Folded constants stay alive while a model is read, so together they must leave room for the rest.
+        self._bytes_left_to_fold = memory_limit() // 4
 
     def input(
         self, name: str, shape: Any, dtype: DTypeLike = np.float32, quantization: Quantization | None = None
@@ -133,6 +143,8 @@ class Assembler:
         self.conditions.update(dict.fromkeys(assumed))
         if (folded := self._fold(node)) is not None:
             return folded
+        if len(self.nodes) >= MAX_LAYERS:
+            raise ModelError(f"the model has more layers than the limit of {MAX_LAYERS:,}")
         self.nodes.append(node)
         return list(node.outputs)
 
@@ -140,7 +152,7 @@ class Assembler:
         op, arrays = node.op, [array for value in node.inputs if (array := known(value)) is not None]
         if len(arrays) < len(node.inputs) or not op.is_pure or any(op.symbolic_attributes()):
             return None
-        allowance = max(_FOLDING_ALLOWANCE, sum(array.size for array in arrays))
+        allowance = max(_FOLDING_ALLOWANCE, sum(map(_stored_size, arrays)))
         if not all(output.type.is_static and int(output.type.size) <= allowance for output in node.outputs):
             return None
         if any(array.dtype == object for array in arrays):
@@ -152,7 +164,11 @@ class Assembler:
                 return None
         if op == Elementwise("identity") and node.inputs[0].quantization and not node.output.quantization:
             return None  # Dequantized weights stay visible, so that their layer can still become an integer one.
+        if sum(int(output.type.nbytes) for output in node.outputs) > self._bytes_left_to_fold:
+            return None
         results = evaluate_node(node, arrays, {})
+        made = (result for result in results if not any(np.may_share_memory(result, array) for array in arrays))
+        self._bytes_left_to_fold -= sum(result.nbytes for result in made)
         return [Value(output.type, constant=array) for output, array in zip(node.outputs, results, strict=True)]
 
     def build(self, outputs: Value | Sequence[Value] | Mapping[str, Value]) -> Graph:

@@ -9,6 +9,7 @@ from itertools import chain
 from strop.graph import Dim, Encoding, ModelError, Value
 from strop.graph.conditions import at_least
 from strop.graph.dims import maximum, minimum, product
+from strop.graph.verify import check_parts
 from strop.ops.builder import Builder, Operand, positive_axis
 
 
@@ -99,7 +100,7 @@ def unstack(g: Builder, x: Value, axis: int, count: int | None = None) -> list[V
     size = x.shape[positive_axis(axis, x.rank)]
     count = int(size) if count is None else count
     at_least(count, size, "the number of outputs")
-    return [g.squeeze(part, axis) for part in g.split(x, axis, [1] * count)]
+    return [g.squeeze(part, axis) for part in g.split(x, axis, [1] * check_parts(count))]
 
 
 def reverse(g: Builder, x: Value, axes: Sequence[int]) -> Value:

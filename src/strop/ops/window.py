@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from strop.graph import Array, Dim, ModelError, Op, Shape, TensorType
+from strop.graph import Array, Dim, Expr, ModelError, Op, Shape, TensorType
 from strop.graph.conditions import at_least
-from strop.graph.dims import ceil_div, maximum
+from strop.graph.dims import ceil_div, maximum, product
+from strop.graph.limits import MAX_WINDOW
+from strop.graph.verify import check_type
 
 Pads = tuple[tuple[Dim, Dim], ...]
 
@@ -17,6 +19,11 @@ Pads = tuple[tuple[Dim, Dim], ...]
 def reach(size: Any, dilation: int) -> Any:
     """How many input elements a dilated window spans."""
     return (size - 1) * dilation + 1
+
+
+def check_window_size(size: Dim, what: str) -> None:
+    if not isinstance(size, Expr) and abs(size) > MAX_WINDOW:
+        raise ModelError(f"a {what} of {size:,} elements is past the limit of {MAX_WINDOW:,}")
 
 
 def same_pads(
@@ -46,6 +53,15 @@ class Windowed(Op):
             raise ModelError(f"a window of {list(window)} with strides {list(self.strides)} does not fit {x}")
         for size in (*self.strides, *self.dilations, *window):
             at_least(size, 1, "a stride, dilation or window size")
+        settings = {
+            "stride": self.strides,
+            "dilation": self.dilations,
+            "padding": list(itertools.chain(*self.pads)),
+            "window": [product(window)],
+        }
+        for what, sizes in settings.items():
+            for size in sizes:
+                check_window_size(size, what)
 
     def output_space(self, x: TensorType, window: Shape) -> Shape:
         self.check_window(x, window)
@@ -57,6 +73,8 @@ class Windowed(Op):
             at_least(after, 0, "padding")
             at_least(size + before + after, reach(taps, dilation), f"a padded axis of {x}")
             space.append((size + before + after - reach(taps, dilation)) // stride + 1)
+        padded = [size + before + after for size, (before, after) in zip(x.shape[1:-1], self.pads, strict=True)]
+        check_type(x.with_shape((x.shape[0], *padded, x.shape[-1])))
         return tuple(space)
 
     def taps(self, x: Array, window: Sequence[int], fill: Any) -> Iterator[tuple[tuple[int, ...], Array]]:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from strop.graph import Array, Encoding, Graph, Node, Quantization, Value
+from strop.graph import Array, Encoding, Graph, ModelError, Node, Quantization, Value
 from strop.graph.dims import ceil_div, is_static, maximum, product, static
-from strop.ops.contraction import Contraction, Conv, ConvTranspose, MatMul
+from strop.ops.contraction import Contraction, Conv, ConvTranspose, GroupedContraction, MatMul
 from strop.ops.movement import Slice
 from strop.ops.reduction import Pool
 from strop.ops.window import Windowed, reach
@@ -18,9 +18,36 @@ from strop.passes.moves import reshape_after_pointwise
 from strop.passes.patterns import Match, rule
 from strop.plan.heads import read_heads_in_place
 
+# Past these, compiling would take far longer than the file's size explains.
+_MOST_UNROLLED = 2**12
+_MOST_PHASE_WEIGHTS = 2**22
+
 
 def _is_fixed(node: Node) -> bool:
     return all(value.constant is not None for value in node.inputs[1:])
+
+
+def _unrolled_steps(node: Node) -> int:
+    """How many taps or groups become nodes, or lines of weights, of their own."""
+    op = node.op
+    if isinstance(op, Pool):
+        return 0 if op.function == "max" else math.prod(op.window) // 64
+    assert isinstance(op, GroupedContraction)
+    window = static(node.inputs[1].shape[1:-1])
+    if _is_fixed(node):
+        return max(window[:-2], default=0)
+    return max(math.prod(window), op.groups if node.inputs[0].quantization else 0)
+
+
+def _phase_window(op: ConvTranspose, window: tuple[int, ...]) -> list[int]:
+    """How many inputs along each axis the outputs of one stride see."""
+    return [(taps - 1) * gap // stride + 1 for taps, gap, stride in zip(window, op.dilations, op.strides, strict=True)]
+
+
+def _is_mostly_gaps(op: ConvTranspose, w: Value) -> bool:
+    channels, *window, depth = static(w.shape)
+    spread = math.prod((channels, depth, *op.strides, *_phase_window(op, tuple(window))))
+    return spread > max(_MOST_PHASE_WEIGHTS, 16 * int(w.type.size))
 
 
 def obstacle(node: Node) -> str | None:
@@ -30,6 +57,8 @@ def obstacle(node: Node) -> str | None:
         return "an input is empty"
     if isinstance(op, Windowed) and not is_static([x.shape[-1], *(node.inputs[1].shape if node.inputs[1:] else ())]):
         return "its channels or window are not known before a call"
+    if isinstance(op, Windowed) and (steps := _unrolled_steps(node)) > _MOST_UNROLLED:
+        return f"its window would be laid out in {steps:,} steps"
     if isinstance(op, Pool):
         is_exact = x.rank <= 4 or op.function == "max" or not x.quantization
         return None if is_exact and not (x.quantization and x.dtype.itemsize > 2) else f"no kernel pools {x.type}"
@@ -39,6 +68,8 @@ def obstacle(node: Node) -> str | None:
     if isinstance(op, ConvTranspose) and not is_static(before for before, _ in op.pads):
         return "its padding is not known before a call"
     w = node.inputs[1]
+    if isinstance(op, ConvTranspose) and _is_mostly_gaps(op, w):
+        return "its strides or dilations are far larger than its window"
     if not op.is_integer(node) or (_is_fixed(node) and (isinstance(op, Windowed) or product(w.shape[:-2]) == 1)):
         return None
     assert w.quantization is not None
@@ -207,7 +238,7 @@ def convolve_each_phase(g: Rewriter, node: Node) -> Value | None:
     if w.constant is None or not _is_fixed(node):
         return None
     rank, window, channels = x.rank - 2, w.constant.shape[1:-1], len(w.constant)
-    spans = [(taps - 1) * gap // stride + 1 for taps, gap, stride in zip(window, op.dilations, op.strides, strict=True)]
+    spans = _phase_window(op, window)
     weights = np.empty((*op.strides, channels, *spans, w.constant.shape[-1]), w.dtype)
     weights[...] = w.quantization.spread(w.rank)[1] if w.quantization else 0
     for tap in itertools.product(*map(range, window)):
@@ -277,3 +308,8 @@ _RULES = (
 def legalize(graph: Graph) -> None:
     """Edit a graph so that all convolutions and pools are 1-D or 2-D, with constant weights."""
     Rewriter(graph).run(*_RULES, sweeps=1)
+    for node in graph.nodes:  # A rule gives up if a tensor that it needs would pass a limit.
+        if isinstance(node.op, Windowed) and (
+            isinstance(node.op, ConvTranspose) or node.output.rank > 4 or not _is_fixed(node)
+        ):
+            raise ModelError(f"{node!r}: computing {node.output.type} needs a tensor past a limit on size or rank")

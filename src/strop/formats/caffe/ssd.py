@@ -10,7 +10,7 @@ from strop.formats.caffe.net import Record
 from strop.formats.protobuf import label
 from strop.graph import Dim, ModelError, TensorType, UnsupportedError, Value
 from strop.graph.dims import minimum, static
-from strop.graph.verify import check_type
+from strop.graph.verify import check_table
 from strop.ops import normalization, rearrange
 from strop.ops.builder import Builder
 from strop.ops.detection import SuppressBoxes, suppress_boxes
@@ -50,7 +50,7 @@ def _prior_box(g: Builder, layer: Record, features: Value, image: Value) -> Valu
     """[1, 2, boxes * 4]: the corners of every default box as fractions of the image, then their variances."""
     settings = layer.parameters("prior_box")
     sizes, (rows, columns) = np.array(_prior_sizes(settings)), static(features.shape[2:])
-    check_type(TensorType((2, rows, columns, len(sizes), 4), np.float64))
+    check_table(TensorType((2, rows, columns, len(sizes), 4), np.float64))
     height = settings.img_h or settings.img_size or int(image.shape[2])
     width = settings.img_w or settings.img_size or int(image.shape[3])
     steps = (settings.step_w or settings.step or width / columns, settings.step_h or settings.step or height / rows)
@@ -114,7 +114,9 @@ def _detection_output(g: Builder, layer: Record, offsets: Value, confidences: Va
     scores = g.move_axis(g.reshape(confidences, (batch, count, classes)), 2, 1)
     offsets = g.reshape(offsets, (batch, count, 1 if settings.share_location else classes, 4))
     boxes = _decode(g, settings, g.move_axis(offsets, 2, 1), priors)
-    labels = g.constant([number for number in range(classes) if number != settings.background_label_id], np.int64)
+    check_table(TensorType((classes,), np.int64))
+    numbers = np.arange(classes)
+    labels = g.constant(numbers[numbers != settings.background_label_id], np.int64)
     lists = (batch, labels.shape[0])
     boxes = g.broadcast(boxes, (*lists, count, 4)) if settings.share_location else g.gather(boxes, labels, 1)
     scores = g.reshape(g.gather(scores, labels, 1), (-1, count))

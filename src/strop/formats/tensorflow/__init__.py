@@ -15,6 +15,7 @@ from strop.formats.tensorflow.call import Attributes
 from strop.formats.tensorflow.network import NETWORK
 from strop.formats.tensorflow.schema import GraphDef
 from strop.graph import Encoding, Graph, ModelError, TensorType, UnsupportedError, Value
+from strop.graph.limits import MAX_LAYERS, MAX_PARTS
 from strop.ops.custom import custom, is_registered
 
 _CONVERTERS = ARITHMETIC | ARRAYS | NETWORK
@@ -23,7 +24,6 @@ _VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
 _NOT_OUTPUTS = (*_PLACEHOLDERS, "Assert", "Const", "NoOp", "PlaceholderWithDefault", "Switch")
 _COUNTED_OUTPUTS = {"Split": "num_split", "SplitV": "num_split", "Unpack": "num"}
 _PAIRED_OUTPUTS = ("Switch", "TopK", "TopKV2")
-_MOST_OUTPUTS = 2**16
 # Before this version of GraphDef, a placeholder's empty shape meant "unknown" rather than "scalar".
 _SCALAR_PLACEHOLDERS = 22
 
@@ -51,8 +51,8 @@ def _data_inputs(node: Any) -> list[Tensor]:
 def _output_count(node: Any) -> int:
     if node.op in _COUNTED_OUTPUTS:
         count = Attributes(node).get(_COUNTED_OUTPUTS[node.op])
-        if not 0 < count <= _MOST_OUTPUTS:
-            raise ModelError(f"{node.op} {node.name!r} must have 1 to {_MOST_OUTPUTS} outputs, got {count}")
+        if not 0 < count <= MAX_PARTS:
+            raise ModelError(f"{node.op} {node.name!r} must have 1 to {MAX_PARTS} outputs, got {count}")
         return count
     return len(_data_inputs(node)) if node.op in ("IdentityN", "ShapeN") else 2 if node.op in _PAIRED_OUTPUTS else 1
 
@@ -86,7 +86,9 @@ class Wiring:
         self.consumed = set(mentioned)
         used: defaultdict[str, set[int]] = defaultdict(set)
         for tensor in (*mentioned, *map(Tensor.parse, (*(options.inputs or ()), *(options.outputs or ())))):
-            used[tensor.node].add(min(tensor.output, _MOST_OUTPUTS))
+            used[tensor.node].add(min(tensor.output, MAX_PARTS))
+        if sum(max([_output_count(node), *used[node.name]]) for node in nodes) > MAX_LAYERS:
+            raise ModelError(f"the graph's nodes have more outputs than the limit of {MAX_LAYERS:,}")
         self.by_name = {node.name: self._layer(node, used[node.name]) for node in nodes}
         if len(self.by_name) < len(nodes):
             raise ModelError("the graph has two nodes of one name")

@@ -7,7 +7,7 @@ import numpy as np
 
 from strop.formats.protobuf import message_class
 from strop.graph import Array, ModelError, TensorType, UnsupportedError
-from strop.graph.verify import check_type
+from strop.graph.verify import check_table, check_type
 
 _TYPE_NAMES = """INVALID FLOAT DOUBLE INT32 UINT8 INT16 INT8 STRING COMPLEX64 INT64 BOOL QINT8 QUINT8 QINT32 BFLOAT16
     QINT16 QUINT16 UINT16 COMPLEX128 HALF RESOURCE VARIANT UINT32 UINT64 FLOAT8_E5M2 FLOAT8_E4M3FN FLOAT8_E4M3FNUZ
@@ -75,6 +75,7 @@ def array_of(tensor: Any) -> Array:
     # A short list repeats its last value, and an empty one means zeros.
     if given.size <= 1:
         return np.broadcast_to(given[0] if given.size else np.zeros((), dtype), shape)
+    check_table(TensorType((count - given.size,), dtype))
     return np.pad(given, (0, count - given.size), "edge").reshape(shape)
 
 

@@ -16,6 +16,7 @@ def read(source: Source, options: ReadOptions) -> Graph:
         raise InputError(f"the model has no signature {options.signature!r}; {known}")
     signature = None if options.signature is None else file.signatures[options.signature]
     index = signature.subgraph if signature else 0
+    file.check_expansion(index)
     scope = Scope(file, index, options)
     inputs = signature.inputs if signature else {scope.names[key]: key for key in scope.subgraph.inputs}
     outputs = signature.outputs if signature else {scope.names[key]: key for key in scope.subgraph.outputs}

@@ -15,6 +15,7 @@ from flatbuffers.number_types import Int32Flags
 from flatbuffers.table import Table
 
 from strop.graph import Array, ModelError
+from strop.graph.limits import MAX_LAYERS, MAX_NESTING
 
 
 def _names(enumeration: Any) -> dict[int, str]:
@@ -264,6 +265,24 @@ class ModelFile:
                 found[index] = self.subgraph(index)
                 pending += [inner for op in found[index].operators if op.kind != skip for inner in op.subgraphs]
         return list(found.values())
+
+    def check_expansion(self, index: int) -> None:
+        """Refuse a subgraph that would pass a limit once each subgraph that it runs is written out in its place."""
+        sizes: dict[int, int] = {}
+
+        def size(index: int, depth: int) -> int:
+            if depth > MAX_NESTING:
+                raise ModelError(f"subgraphs are nested deeper than the limit of {MAX_NESTING}")
+            if index not in sizes:
+                # A loop's body is read again when its sizes turn out to vary.
+                sizes[index] = sum(
+                    1 + (2 if op.kind == "WHILE" else 1) * sum(size(inner, depth + 1) for inner in op.subgraphs)
+                    for op in self.subgraph(index).operators
+                )
+            return sizes[index]
+
+        if (total := size(index, 0)) > MAX_LAYERS:
+            raise ModelError(f"the model's subgraphs expand to {total:,} layers; the limit is {MAX_LAYERS:,}")
 
     def changes_variables(self, *indices: int) -> bool:
         """Whether a call of one of these subgraphs may assign to a variable, its first value aside."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from strop.formats.tflite.file import Sparsity, Subgraph, Tensor, damage_reported
 from strop.graph import FLOAT32, Array, Encoding, ModelError, Quantization, TensorType, UnsupportedError, Value
-from strop.graph.verify import check_type
+from strop.graph.verify import check_table, check_type
 
 _PLAIN_TYPES = (
     *("BOOL", "FLOAT16", "FLOAT32", "FLOAT64", "COMPLEX64", "COMPLEX128"),
@@ -67,7 +67,9 @@ def constant_of(tensor: Tensor, subgraph: Subgraph) -> Value:
 def zeros_of(tensor: TensorType, name: str = "") -> Value:
     """A constant of real zeros."""
     check_type(tensor)
-    return Value(tensor, name, constant=tensor.encoding.encode(np.zeros(list(map(int, tensor.shape)), np.float32)))
+    shape = list(map(int, tensor.shape))
+    zero = tensor.encoding.encode(np.zeros([1] * tensor.rank, np.float32))
+    return Value(tensor, name, constant=np.broadcast_to(zero, shape))
 
 
 def _stored(tensor: Tensor) -> Array:
@@ -96,6 +98,7 @@ def _densified(elements: Array, shape: tuple[int, ...], sparsity: Sparsity) -> A
         if level.segments is None or level.indices is None:
             if count * level.dense_size > math.prod(shape):
                 raise ValueError("its sparse levels are larger than the tensor")
+            check_table(TensorType((count * level.dense_size,), np.intp))
             lengths, found = np.full(count, level.dense_size), np.tile(np.arange(level.dense_size), count)
         else:
             lengths, found = np.diff(level.segments), level.indices

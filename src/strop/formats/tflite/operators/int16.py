@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from strop.formats.tflite.call import codes
-from strop.graph import FLOAT32, Array, Dim, Encoding, ModelError, Value
+from strop.graph import FLOAT32, Array, Dim, Encoding, ModelError, TensorType, Value
 from strop.graph.dims import static
-from strop.graph.verify import check_type
+from strop.graph.verify import check_table, check_type
 from strop.ops import Builder
 from strop.ops.elementwise import Elementwise
 
@@ -89,6 +89,7 @@ def resize_bilinear(g: Builder, x: Value, size: Sequence[Dim], *, align_corners:
     if x.rank != 4 or len(size) != 2 or min(size) < 1:
         raise ModelError(f"{x.type} cannot be resized to {list(size)}")
     check_type(x.type.with_shape((x.shape[0], *size, x.shape[3])))
+    check_table(TensorType((max(static(size)),), np.float64))
     result = g.convert(x, FLOAT32)
     for axis, (old, new) in enumerate(zip(static(x.shape[1:3]), static(size), strict=True), 1):
         span, count = (old - 1, new - 1) if align_corners and new > 1 else (old, new)
