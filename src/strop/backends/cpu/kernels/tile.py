@@ -88,16 +88,23 @@ def tile_cycles(tile: Tile, target: Target, rows: int, columns: int, steps: floa
     return cycles * ceil_div(rows, tile.rows)
 
 
-@functools.lru_cache(maxsize=4096)
-def choose_tile(target: Target, dot: Dot, rows: int, columns: int, length: int, runs: int = 1) -> Tile:
-    """The fastest tile for `rows` by `columns` sums over `runs` runs of `length` elements each."""
+def choose_fold(target: Target, dot: Dot, columns: int, length: int, runs: int) -> int:
+    """Over how many lanes to spread each column, so that few lanes are idle. It changes a float sum's last bits."""
     lanes = target.lanes(dot.sums)
-    narrow = 1 << (columns - 1).bit_length()
-    fold = max(lanes // narrow, 1)
-    # Adding up folded lanes costs about two steps, which a short row does not repay.
-    while fold > 1 and runs * ceil_div(length, dot.depth * fold) + 2 >= runs * ceil_div(length, dot.depth * fold // 2):
-        fold //= 2
-    lanes = min(lanes, max(narrow * fold, 16 // dot.sums.itemsize))
+    # Results then come in narrow vectors, which is too dear for many integer columns, or for multiplying by lane.
+    most = lanes // (1 << (columns - 1).bit_length()) or 1 + (dot.sums.kind == "f" and not target.multiplies_by_lane)
+
+    def steps(fold: int) -> int:
+        """Adding up folded lanes costs about two."""
+        return ceil_div(columns * fold, lanes) * (runs * ceil_div(length, dot.depth * fold) + 2 * fold.bit_length())
+
+    return min((1 << shift for shift in range(most.bit_length())), key=lambda fold: steps(fold) * (1 + (fold > 1) / 16))
+
+
+@functools.lru_cache(maxsize=4096)
+def choose_tile(target: Target, dot: Dot, rows: int, columns: int, length: int, runs: int = 1, fold: int = 1) -> Tile:
+    """The fastest tile for `rows` by `columns` sums over `runs` runs of `length` elements each."""
+    lanes = min(target.lanes(dot.sums), max(fold << (columns - 1).bit_length(), 16 // dot.sums.itemsize))
     steps = runs * ceil_div(length, dot.depth * fold)
     candidates = [
         Tile(dot, height, width, lanes, fold)
@@ -269,7 +276,7 @@ def _accumulate_pairs(
 
 
 def unfold(k: Kernel, tile: Tile, sums: Sequence[Var]) -> list[Var]:
-    """Add up the lanes that share a column. Each vector of the result holds `fold` rows."""
+    """Add up the lanes that share a column. Each vector of the result holds `fold` of the given ones."""
     merged = list(sums)
     for _ in range(tile.fold.bit_length() - 1):
         pairs = zip(merged[::2], [*merged[1::2], merged[-1]], strict=False)

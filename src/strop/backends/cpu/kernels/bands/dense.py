@@ -11,7 +11,16 @@ from strop.backends.cpu.kernels.bands.outliers import Outliers, split_outliers
 from strop.backends.cpu.kernels.bands.pixels import Pixel, PixelWalk
 from strop.backends.cpu.kernels.bands.stage import Geometry, Plane, Share, Sink, Stage
 from strop.backends.cpu.kernels.kernel import Kernel
-from strop.backends.cpu.kernels.tile import Tile, Upcoming, accumulate, choose_tile, pack_panels, tile_cycles, unfold
+from strop.backends.cpu.kernels.tile import (
+    Tile,
+    Upcoming,
+    accumulate,
+    choose_fold,
+    choose_tile,
+    pack_panels,
+    tile_cycles,
+    unfold,
+)
 from strop.backends.cpu.targets import Dot, Target
 from strop.graph import Array, Dim, Expr
 from strop.graph.dims import ceil_div, typical
@@ -72,13 +81,17 @@ class Dense(Stage):
         )
         self.weight_bytes = products.weights.size * self.weight_dtype.itemsize
         self.overreads = (sets_aside or dot.row_pairs) and self.run_length % dot.depth != 0
+        is_special = sets_aside or dot.row_pairs
+        self.fold = 1 if is_special else choose_fold(target, dot, self.columns, self.run_length, self.runs)
         self._extra_steps: dict[int, float] = {}
         self.name = "convolution" if geometry.taps > 1 else "product"
         self.prepare(typical(y.outputs), 0)
 
     def _tile_for(self, rows: int) -> Tile:
         pixels = rows * typical(self.geometry.x.outputs)
-        return choose_tile(self.target, self.arithmetic.dot, pixels, self.columns, self.run_length, self.runs)
+        return choose_tile(
+            self.target, self.arithmetic.dot, pixels, self.columns, self.run_length, self.runs, self.fold
+        )
 
     def prepare(self, usual_rows: int, most_rows: Dim) -> None:
         self.band_rows, self.tile = most_rows, self._tile_for(usual_rows)
@@ -264,7 +277,7 @@ class _Band:
             terms = [(self.row_terms + pixel.number + pixel.further).load() for pixel in pixels]
             return [vector + term for term in terms for vector in bias]
 
-        sums = starts() if tile.fold == 1 else [k.full(0, tile.dot.sums, tile.lanes)] * tile.rows
+        sums = starts() if tile.fold == 1 else [k.full(0, tile.dot.sums, tile.lanes)] * (len(pixels) * len(vectors))
         windows = [pixel.window + panels[0].input_channel for pixel in pixels]
         self._run_windows(tile, sums, windows, [panel.weights + at * tile.depth for panel, at in vectors], upcoming)
         self._add_outliers(tile, sums, windows, panels)

@@ -152,12 +152,21 @@ class Depthwise(WindowStage):
 
         line_elements = len(lines[0]) * depth * block.elements
         looped = rows // depth if rows * columns > _MOST_UNROLLED else 0
-        for line in k.range(looped, carry=sums):
+        for line in k.range(*self._useful_lines(k, strip, looped), carry=sums):
             add_long_line(
                 lines[0], strip.window + line * depth * self.across.dilation * pitch, weights + line * line_elements
             )
         for line in range(looped, len(lines)):
             add_long_line(lines[line], strip.window, weights + line * line_elements)
+
+    def _useful_lines(self, k: Kernel, strip: Strip, lines: int) -> tuple[Index, Index]:
+        """The range of lines of taps that see more than the zeros above and below the image."""
+        y = self.geometry.y
+        if self.fill or self.is_vertical or not y.is_padded or y.dilation > 1 or lines < 2:
+            return 0, lines
+        above = k.size(y.before) - strip.y * y.stride
+        below = k.max(above + k.size(y.size) + self.depth - 1, 0)
+        return k.max(above, 0) // self.depth, k.min(below // self.depth, lines)
 
     def finish(self, k: Kernel, strip: Strip, sums: list[Var]) -> list[Var]:
         lanes, table = sums[0].lanes, per_array(lambda values: self._pack(k, strip.block, values))

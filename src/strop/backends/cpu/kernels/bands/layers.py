@@ -52,7 +52,7 @@ def stage_of(group: Group, target: Target) -> Stage:
     is_plain_bytes = (
         products.is_integer and products.data.dtype.itemsize == 1 and geometry.channels == products.weights.shape[-1]
     )
-    # These instructions work on whole vectors of columns, so there must be too many to fold.
+    # These instructions work on whole vectors of columns, so there must be enough of them.
     if is_plain_bytes and geometry.output_channels > target.lanes() // 2:
         options += [
             Dense(group, geometry, products, target, [dot], sets_aside=True) for dot in _byte_dots(products, target)
