@@ -1,7 +1,7 @@
 """`Probe`: one call of a model, held still so that the profiler can repeat it and look inside."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,6 +76,12 @@ def _memory(parts: Parts, first: int, bindings: Bindings) -> Memory:
     return Memory(weights, total, int(layout.bind(bindings, parts.threads)[Table.SCRATCH_BYTES]), blocks)
 
 
+def _duration(function: Callable[..., object], *arguments: Any) -> float:
+    start = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - start
+
+
 class Probe:
     """Works on a state of its own, so the model's is not disturbed."""
 
@@ -92,16 +98,18 @@ class Probe:
 
     def plain_call(self) -> float:
         """The seconds of an ordinary call."""
-        start = time.perf_counter()
-        self._model(*self._given)
-        return time.perf_counter() - start
+        return _duration(self._model, *self._given)
 
     def timed_call(self, seconds: Array) -> float:
         """The seconds of a call that adds each step's time to `seconds`, and leaves the sizes it met in `bindings`."""
-        start = time.perf_counter()
-        self.bindings = dict(self.input_bindings)
-        pipeline.run(self._executable, self._sources, self.bindings, seconds)
-        return time.perf_counter() - start
+        executable, self.bindings = self._executable, dict(self.input_bindings)
+        if not isinstance(executable, CpuExecutable):
+            return _duration(pipeline.run, executable, self._sources, self.bindings, seconds)
+        # With caches that the model has just emptied, NumPy's bookkeeping would cost more than all the clock readings.
+        nanoseconds = np.zeros(executable.parts.layout.words[Table.STEPS], np.int64)
+        duration = _duration(executable.run, self._sources, self.bindings, nanoseconds)
+        seconds += nanoseconds[executable.parts.step_rows] * 1e-9
+        return duration
 
     def looped(self) -> Array:
         """For each step, whether it lies in a loop, and so may run any number of times in a call."""

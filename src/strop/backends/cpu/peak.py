@@ -18,6 +18,7 @@ from strop.backends.cpu.targets.target import FLOAT32_DOT
 COLUMNS, STEPS, PASSES = 2, 16, 10_000
 SECONDS = 0.1
 _BEYOND_CACHES = 128 << 20
+_BYTES_BETWEEN_CLOCKS = 16 << 20
 
 
 def _loop(target: Target, dot: Dot, rows: int) -> str:
@@ -70,7 +71,13 @@ def measure(target_name: str | None = None, precision: str = "float32", seconds:
 def _copy_rate(size: int, seconds: float) -> float:
     source, destination = np.split(system.allocate(size), 2)
     source.fill(1)  # Pages that were never written would all be one page of zeros.
-    return size / _fastest(functools.partial(np.copyto, destination, source), seconds)
+    copies = max(_BYTES_BETWEEN_CLOCKS // size, 1)
+
+    def copy() -> None:
+        for _ in range(copies):
+            np.copyto(destination, source)
+
+    return size * copies / _fastest(copy, seconds)
 
 
 def bandwidths(target_name: str | None = None, seconds: float = 0) -> dict[str, float]:
