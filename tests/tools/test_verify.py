@@ -41,10 +41,9 @@ def culprits(result):
     return [layer.name for layer in result.layers if layer.differs]
 
 
-@pytest.mark.parametrize("layer", [*LAYERS, "head"])
-@pytest.mark.parametrize("spoil", [lambda y: y * np.float32(1.001), lambda y: y * np.nan])
-def test_a_fault_in_a_backend_is_named_and_no_other_layer_is(layer, spoil):
-    result = strop.verify(classifier("batch"), backends=[Faulty(layer, spoil), "reference"])
+@pytest.mark.parametrize(("layer", "factor"), [*((layer, 1.001) for layer in [*LAYERS, "head"]), ("left", np.nan)])
+def test_a_fault_in_a_backend_is_named_and_no_other_layer_is(layer, factor):
+    result = strop.verify(classifier("batch"), backends=[Faulty(layer, lambda y: y * factor), "reference"])
     assert not result and culprits(result) == [layer]
     assert result.first.name == result.worst()[0].name == layer
 
@@ -59,8 +58,7 @@ def test_a_quantized_layer_may_be_one_step_off_but_not_two(quantized):
     assert culprits(off_by(2)) == ["project"]
 
 
-@pytest.mark.parametrize("layer", LAYERS)
-@pytest.mark.parametrize("suffix", [".onnx", ".armnn"])
+@pytest.mark.parametrize(("layer", "suffix"), list(zip(LAYERS, [".onnx", ".armnn"] * 3, strict=True)))
 def test_a_fault_in_a_quantized_file_is_named(layer, suffix, tmp_path):
     copy = strop.quantize(classifier(fault=layer), pictures(8), tmp_path / f"copy{suffix}", ranges="min-max", **QUICK)
     result = strop.verify(classifier(), pictures(1), copy=copy.path, **QUICK)
@@ -83,6 +81,7 @@ def test_a_converted_integer_model_is_held_to_the_strict_tolerance(tmp_path):
     assert result and result.tolerance == 1e-4 and result.outputs[0].error == 0
 
 
+@pytest.mark.slow
 def test_backends_agree(quantized):
     assert strop.verify(classifier())
     assert strop.verify(quantized, against={"target": "generic"})

@@ -67,9 +67,9 @@ class _Rewriter(Builder):
         if not isinstance(node.op, Contraction):
             return self._lookup(node)
         weights, axis = _array(node.inputs[1]), node.op.channel_axis(node.inputs[1].rank)
-        terms = [*map(_array, node.inputs[2:]), self.calibration.drifts.get(node)]
-        terms = [term for term in terms if term is not None]
-        bias = np.sum(terms, 0, np.float64) if terms else None
+        bias = _array(node.inputs[2]).astype(np.float64) if len(node.inputs) > 2 else None
+        if (drift := self.calibration.drifts.get(node)) is not None:
+            bias = drift if bias is None else bias + drift
         if self.recipe.is_dynamic:
             return self._dynamic(node, *self._plain_codes(weights, axis), bias)
         x = self.codes(node.inputs[0])
