@@ -81,6 +81,8 @@ CASES = {
     "tensor sized by data": (LIMIT, lambda: model(
         "(int64[1] x) => (float[m] y) { z = Mul(x, x) n = Max(z, k) y = ConstantOfShape(n) }", k=[2**40]
         )),
+    "empty tensor": (LIMIT, lambda: model(
+        "(float[n] x) => (float[] y) { s = Shape(x) m = Mul(s, k) y = ConstantOfShape(m) }", k=[0, 2**40, 2**40])),
     "total": (LIMIT, lambda: chain(
         "float[1] x | v0 = Expand(x, k)", "{b} = Softmax({a})", 9, f"y = Sum({', '.join(f'v{n}' for n in range(10))})",
         k=[2**31])),

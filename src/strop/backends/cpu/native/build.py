@@ -75,7 +75,7 @@ def layout_of(program: Program, states: int = 0) -> Layout:
         buffer_places=np.array(list(buffers), np.intp),
         buffer_numbers=np.array(list(buffers.values()), np.intp),
         arena=program.arena,
-        array_bytes=[tensor.nbytes for tensor in arrays],
+        arrays=arrays,
         committing=_committing(program, states),
         slack=SLACK,
     )

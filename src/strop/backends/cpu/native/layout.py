@@ -1,11 +1,12 @@
 """A program's table with its sizes left open, and binding those."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from strop.backends.cpu.native.records import JUMP, Row, Table
-from strop.graph import Array, Bindings, Dim, Expr, RunError
+from strop.graph import Array, Bindings, Expr, RunError, TensorType
 from strop.graph.dims import evaluate
 from strop.graph.limits import MAX_TENSOR_BYTES
 from strop.graph.memory import check_total
@@ -43,7 +44,7 @@ class Layout:
     buffer_places: Array
     buffer_numbers: Array
     arena: ArenaPlan
-    array_bytes: list[Dim]
+    arrays: list[TensorType]
     committing: int
     slack: int
 
@@ -55,7 +56,7 @@ class Layout:
         table, cycles, sizes, scratch = np.split(words, np.cumsum([self.table_length, steps, len(self.arena.buffers)]))
         sizes = np.maximum(sizes, 0)  # Those of a branch that is not taken may be anything.
         offsets, tensor_bytes = self.arena.place(sizes.tolist())
-        arrays = [evaluate(size, bindings) for size in self.array_bytes]
+        arrays = [_claimed_bytes(tensor, bindings) for tensor in self.arrays]
         _check_sizes([*sizes.tolist(), *arrays, scratch.max(initial=0)], tensor_bytes + sum(arrays))
         table[self.buffer_places] += np.array(offsets, np.int64)[self.buffer_numbers]
 
@@ -86,6 +87,12 @@ class Layout:
         rows[:, Row.GRAIN] = np.clip(np.ceil(_LEAST_THEFT / per_item), 1, items)
         rows[:, Row.CYCLES] = np.maximum(rows[:, Row.SLICE] * per_item, 1)
         rows[len(rows) - self.committing :, Row.CYCLES] = 0  # No pause may leave the states half written.
+
+
+def _claimed_bytes(tensor: TensorType, bindings: Bindings) -> int:
+    """As in the verifier and in NumPy, an empty axis does not excuse the others. A negative size gives -1."""
+    shape = [evaluate(dim, bindings) for dim in tensor.shape]
+    return -1 if min(shape, default=0) < 0 else tensor.dtype.itemsize * math.prod(filter(None, shape))
 
 
 def _check_sizes(sizes: list[int], total: int) -> None:
