@@ -49,7 +49,7 @@ def test_subfolders_tell_the_classes(subfolders, labels, echo, tmp_path):
         ("", "{name}\n"),
         ("", "item {index}.npy {own}\n"),
         ("\ufefffile,label\r\n", '"item {index}.npy","{name}"\r\n'),
-        ("", "item {index}.npy;{own};\n\n"),
+        ("sep=;\nMy set\n;file;class\n", ";item {index}.npy;{own};\n\n"),
         ("", "item {index}.npy\t{name}\n"),
     ],
 )

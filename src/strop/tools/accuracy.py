@@ -3,9 +3,11 @@
 import csv
 import json
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import dropwhile
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,8 @@ from strop.tools.tensors import to_real
 
 _SYNSET = re.compile(r"(n\d{8})\b[\s:,]*(.*)")
 _NUMBER = re.compile(r"[0-9]{1,12}")
+_SUFFIXES = "|".join(map(re.escape, sorted(SAMPLE_SUFFIXES)))
+_ROW = re.compile(rf"""("?)(.+?(?:{_SUFFIXES}))\1(?:\s*[,;:]\s*|\s+)(.+)""", re.IGNORECASE)
 _IMAGENET_CLASSES = 1000
 
 
@@ -128,28 +132,28 @@ def read_truth(path: "str | PathLike[str]", folder: Path) -> dict[str, str]:
             return {file: str(answer) for file, answer in json.loads(text).items()}
         except (ValueError, AttributeError) as error:
             raise InputError(f"{path} is not a JSON object from file names to classes: {error}") from None
-    lines = [line.strip() for line in text.split("\n") if line.strip(" \t,;")]
-    suffixes = "|".join(map(re.escape, SAMPLE_SUFFIXES))
-    row = re.compile(rf"""("?)(.+?(?:{suffixes}))\1(?:\s*[,;:]\s*|\s+)(.+)""", re.IGNORECASE)
-    rows = [row.fullmatch(line) for line in lines]
-    if not any(rows):
+    lines = [line.strip(" \t,;") for line in text.split("\n") if line.strip(" \t,;")]
+    # Titles and headers come before the first line that names a file.
+    rows = list(dropwhile(lambda line: not re.search(rf"(?:{_SUFFIXES})\b", line, re.IGNORECASE), lines))
+    if not rows:
         files = list_samples(folder)
         if len(files) != len(lines):
             raise InputError(f"{path} has {len(lines)} classes and no file names, but {folder} has {len(files)} files")
         return {str(file.relative_to(folder)): _cell(line) for file, line in zip(files, lines, strict=True)}
-    if odd := [
-        line for line, found in zip(lines[1:], rows[1:], strict=True) if not found
-    ]:  # The first may be a header.
-        raise InputError(f"{path}: {odd[0][:200]!r} is not a file's name and then its class")
-    return {found[2]: _cell(found[3]) for found in rows if found}
+    answers = {}
+    for line in rows:
+        if (row := _ROW.fullmatch(line)) is None:
+            raise InputError(f"{path}: {line[:200]!r} is not a file's name and then its class")
+        answers[row[2]] = _cell(row[3])
+    return answers
 
 
 def _cell(text: str) -> str:
-    return next(csv.reader([text]))[0] if text.startswith('"') else text.rstrip(",; \t")
+    return next(csv.reader([text]))[0] if text.startswith('"') else text
 
 
 def _plain(name: str) -> str:
-    return " ".join(name.replace("_", " ").casefold().split())
+    return " ".join(unicodedata.normalize("NFC", name).replace("_", " ").casefold().split())
 
 
 class _AnswerKey:

@@ -84,7 +84,7 @@ def _passes(path: Path, binding_ids: dict[str, int]) -> list[dict[str, Path]]:
     delimiter = next((mark for mark in ",;\t" if any(line.count(mark) >= 2 for line in lines)), ",")
     for number, row in enumerate(csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 1):
         cells = [cell.strip() for cell in row if cell.strip()]
-        if not cells or (number == 1 and not any(cell.isdecimal() for cell in cells)):  # Blank, or a header.
+        if not cells or not (passes or any(cell.isdecimal() for cell in cells)):  # Blank, a title or a header.
             continue
         if len(cells) != 3:
             raise InputError(f"{path}, line {number}: a row is a pass id, a binding id and a file, got {cells}")
