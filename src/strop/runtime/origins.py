@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 
 _BYTES_WORTH_COLLECTING = 2**23
 
-NamedShapes = Mapping[str, tuple[int, ...]]
+NamedShapes = Mapping[str, tuple[int | str, ...]]
+"""A string is a size that stays open."""
 
 
 class Origin(Protocol):
@@ -57,7 +58,8 @@ class GraphOrigin:
             graph = graph.specialize(dict(shapes), dict(values))
         elif shapes:
             pairs = (pair for name, x in graph.inputs.items() for pair in zip(x.shape, shapes[name], strict=True))
-            graph = graph.copy({dim.name: size for dim, size in pairs if isinstance(dim, Expr) and dim.name})
+            fixed = ((dim, size) for dim, size in pairs if not isinstance(size, str))
+            graph = graph.copy({dim.name: size for dim, size in fixed if isinstance(dim, Expr) and dim.name})
         return graph
 
 

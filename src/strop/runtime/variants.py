@@ -2,17 +2,18 @@
 
 import pickle
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
 from strop.backends import cache
 from strop.backends.cpu.native.system import FORK_GATE
 from strop.backends.protocol import Direct
-from strop.graph import Array, Bindings, InputError, ModelError, RunError, UnsupportedError
+from strop.graph import Array, Bindings, Expr, InputError, ModelError, RunError, UnsupportedError
 from strop.graph.memory import check_total
 from strop.runtime.arrays import check_shape
 from strop.runtime.compiled import Compiled, Settings, Shapes
-from strop.runtime.origins import Origin
+from strop.runtime.origins import NamedShapes, Origin
 
 MAX_VARIANTS = 16
 _MAX_KNOWN_SHAPES = 256
@@ -69,6 +70,8 @@ class Variants:
             if objection is None and all(bound.values()):
                 check_total(compiled.footprint.peak(bound), "the tensors", RunError)
                 return compiled, dict(_recent(self._known, shapes, _MAX_KNOWN_SHAPES, lambda: bound))
+            if found := self._select_open(shapes, bound):
+                return found
         named = dict(zip(compiled.inputs, arrays, strict=True))
         while True:  # Knowing some inputs may show that the contents of more are needed.
             values = {name: named[name] for name in compiled.specialize_on}
@@ -76,6 +79,31 @@ class Variants:
             compiled = _recent(self._special, key, MAX_VARIANTS, partial(self._compile, shapes, values, objection))
             if compiled.executable is not None:
                 return compiled, {}
+
+    def _select_open(self, shapes: Shapes, bound: Bindings) -> tuple[Compiled, Bindings] | None:
+        """A version that fixes only the sizes of 0, or of 0 and 1, so that one serves every prompt's empty cache."""
+        for largest in (0, 1):
+            free = {name for name, size in bound.items() if size > largest}
+            if not free or largest not in bound.values():
+                continue
+            named = {
+                name: tuple(
+                    dim.name if isinstance(dim, Expr) and dim.name and dim.name in free else size
+                    for dim, size in zip(tensor.shape, shape, strict=True)
+                )
+                for (name, tensor), shape in zip(self.general.inputs.items(), shapes, strict=True)
+            }
+            with suppress(ModelError):  # Fixing every size then gives the clearer error.
+                special = _recent(self._special, tuple(named.items()), MAX_VARIANTS, partial(self._compile_open, named))
+                bindings = special.bind(shapes)
+                if special.executable is not None and special.objection(shapes, bindings) is None:
+                    check_total(special.footprint.peak(bindings), "the tensors", RunError)
+                    return special, bindings
+        return None
+
+    def _compile_open(self, shapes: NamedShapes) -> Compiled:
+        with FORK_GATE:
+            return self.origin.compile(self.settings, shapes, {})
 
     def _compile(self, shapes: Shapes, values: dict[str, Array], objection: str | None) -> Compiled:
         named = dict(zip(self.general.inputs, shapes, strict=True))
