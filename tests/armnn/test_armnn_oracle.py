@@ -11,7 +11,8 @@ import strop
 from strop.tools.inputs import InputReader
 from strop.tools.tensors import to_real
 from tests.armnn import pyarmnn_script, random_layers
-from tests.support import require
+from tests.support import relative_rms, require
+from tests.tools.networks import classifier, pictures
 
 pytestmark = pytest.mark.slow
 CHEESEBURGER = 934
@@ -81,3 +82,13 @@ def test_arm_nn_runs_a_written_mobilenet(run_armnn, zoo, name):
     (image,) = InputReader(model.inputs).read(zoo("images/cheeseburger.jpg")).values()
     scores = to_real(run_armnn(graph, image), model.outputs[0])
     assert scores.argmax() == model(image).argmax() == CHEESEBURGER
+
+
+@pytest.mark.parametrize("integer_io", [False, True])
+@pytest.mark.parametrize("scheme", ["int8", "uint8"])
+def test_arm_nn_runs_a_quantized_copy(run_armnn, scheme, integer_io):
+    options = {"scheme": scheme, "integer_io": integer_io, "round_all": True, "backends": ["reference"]}
+    copy = strop.quantize(classifier(), pictures(8), **options).graph
+    x, (output,) = pictures(8)[:1], copy.outputs.values()
+    scores = output.encoding.decode(run_armnn(copy, copy.inputs["image"].encoding.encode(x)))
+    assert relative_rms(scores, strop.compile(classifier(), backends=["reference"])(x)) < 0.02
