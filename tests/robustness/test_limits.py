@@ -106,10 +106,15 @@ CASES = {
     "cropped phases": (RESULT, lambda: node(
         "ConvTranspose", IMAGE, KERNEL, dilations=[2**20] * 2, pads=[2**20] * 4)),
     "rank of a step": (LIMIT, lambda: node(
-        "ConvTranspose", *[np.ones((1, 1, *[2] * 7), np.float32)] * 2, strides=[2] * 7)),
+        "ConvTranspose", *[np.ones([1] * 16, np.float32)] * 2, strides=[2] + [1] * 13)),
     "run-time window": (RESULT, lambda: node("Conv", *[np.ones((1, 1, 100, 100), np.float32)] * 2, fed=2)),
     "antialiasing": (RESULT, lambda: node(
         "Resize", np.ones((1, 1, 1, 4000), np.float32), None, None, [1, 1, 1, 1], mode="cubic", antialias=1)),
+    "resize in ten axes": (RESULT, lambda: node(
+        "Resize", np.ones((1, 1, *[2] * 10), np.float32), None, None, [1, 1, *[3] * 10], mode="cubic")),
+    "resize table": (LIMIT, lambda: node("Resize", IMAGE[:, :1, :1], None, None, [1, 1, 1, 2**26], mode="cubic")),
+    "neighbours": (LIMIT, lambda: node(
+        "GridSample", np.ones((1, 1, *[2] * 12), np.float32), np.ones((*[1] * 13, 12), np.float32), mode="cubic")),
     "prior boxes": (LIMIT, lambda: caffe(
         "PriorBox", "prior_box_param { min_size: 9 }", x=(1, 1, 9000, 9000), z=IMAGE.shape)),
     "classes": (LIMIT, lambda: caffe(

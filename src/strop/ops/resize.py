@@ -10,6 +10,7 @@ import numpy as np
 from strop.graph import Array, Dim, Encoding, ModelError, Op, Shape, TensorType, UnsupportedError, Value
 from strop.graph.conditions import at_least
 from strop.graph.dims import minimum
+from strop.graph.verify import check_table
 from strop.ops.builder import Builder
 from strop.ops.numpy_math import NUMPY
 
@@ -146,9 +147,11 @@ class Resize(Op):
 
     def table(self, axis: int, old: int, new: int) -> tuple[Array, Array]:
         """Indices and float32 weights along one axis, each [new, taps]."""
+        reach = self.reach(axis, old, new)
+        check_table(TensorType((new, max(2 * reach, 1))))
         at, lengths = np.arange(new, dtype=np.float32), (np.float32(old), np.float32(new))
         with np.errstate(all="ignore"):
-            indices, weights = zip(*self.taps(NUMPY, axis, at, *lengths, self.reach(axis, old, new)), strict=True)
+            indices, weights = zip(*self.taps(NUMPY, axis, at, *lengths, reach), strict=True)
             inside = np.clip(np.stack(indices, -1).astype(np.intp), 0, old - 1)
         return inside, np.stack(weights, -1).astype(np.float32)
 

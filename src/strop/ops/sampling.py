@@ -16,6 +16,7 @@ from strop.ops.normalization import along
 
 _CUBIC_A = -0.75
 _MOST_SAMPLES = 2**22
+_MOST_NEIGHBOURS = 2**10  # Each is several nodes, and their number is exponential in the rank.
 
 
 def _cubic_weight(g: Builder, distance: Value, *, is_near: bool) -> Value:
@@ -66,6 +67,8 @@ def sample(
     batch, *space, channels = x.shape
     rows = g.cast(g.reshape(x, [-1, channels]), positions[0].dtype)
     per_axis = [_taps(g, at, size, mode, padding, about_centres) for at, size in zip(positions, space, strict=True)]
+    if (count := math.prod(map(len, per_axis))) > _MOST_NEIGHBOURS:
+        raise ModelError(f"blending {count:,} neighbours of each position is past the limit of {_MOST_NEIGHBOURS:,}")
     total = None
     for taps in itertools.product(*per_axis):
         row, share = along(g, g.iota(batch), positions[0], 0), None

@@ -1,5 +1,6 @@
 """Resizing, one output row at a time: input rows are blended first, and then pixels of the blend."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -18,6 +19,8 @@ from strop.ops.resize import Resize
 from strop.plan.fusion import Group
 
 _UNROLLED_TAPS = 4
+# Their number is exponential in the rank, and one output row cannot be interrupted.
+_MOST_BLENDED_ROWS = 2**14
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,9 @@ class _Resizer:
         self.unroll = 4 if group.output.quantization else max(unroll, 2)
         vectors = self.shape[-2] * ceil_div(self.shape[-1], self.lanes)
         cycles = vectors * (1 + tables[-1].taps + tail_cycles(group))
+        if not self.copies:
+            rows = product(table.taps for table in tables[:-1])
+            cycles = cycles + rows * ceil_div(product(self.x.shape[-2:]), self.lanes)
         self.k, self.rows = row_kernel(machine, "resize", product(self.shape[:-2]), cycles)
         self.epilogue = Epilogue(self.k, group)
 
@@ -176,6 +182,9 @@ def _declines(node: Node, target: Target) -> str | None:
         return "it has no spatial axes"
     if op.antialias and not is_static((*x.shape[1:-1], *op.size)):
         return "antialiasing needs fixed sizes"
+    reaches = (op.reach(axis, *sizes) for axis, sizes in enumerate(zip(x.shape[1:-2], op.size, strict=False)))
+    if math.prod(max(2 * reach, 1) for reach in reaches) > _MOST_BLENDED_ROWS:
+        return f"each output row blends more than {_MOST_BLENDED_ROWS:,} input rows"
     if op.coordinates == "tf_crop_and_resize" and op.mode == "nearest" and x.dtype != np.float32:
         return "nearest cropping needs float32"
     return (declines_per_axis if op.mode == "nearest" else declines_but_float32)(node, target)
