@@ -72,7 +72,7 @@ def read_source(source: Source, options: ReadOptions) -> Graph:
 
 
 def _specialize(
-    source: Source, options: ReadOptions, shapes: Mapping[str, tuple[int, ...]], values: Mapping[str, Array]
+    source: Source, options: ReadOptions, shapes: Mapping[str, Sequence[int | str]], values: Mapping[str, Array]
 ) -> Graph:
     options = replace(options, shapes={**options.shapes, **shapes}, values={**options.values, **values})
     return read_source(Source.open(source), options)

@@ -105,7 +105,7 @@ class Graph:
     states: list[State] = field(default_factory=list)
     conditions: list[Condition] = field(default_factory=list)
     metadata: dict[str, Any] = field(default_factory=dict)
-    specialize: Callable[[dict[str, tuple[int, ...]], dict[str, Array]], Graph] | None = None
+    specialize: Callable[[dict[str, tuple[int | str, ...]], dict[str, Array]], Graph] | None = None
     specialize_on: tuple[str, ...] = ()
     is_deferred: bool = False
 
