@@ -4,19 +4,22 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from strop.graph import FLOAT32, Node, Value
+from strop.graph import FLOAT32, Node, Shape, Value
 from strop.graph.dims import static
 from strop.ops.attention import Attention
 from strop.ops.contraction import MatMul
 from strop.ops.elementwise import Elementwise, Pointwise
-from strop.ops.movement import Broadcast, Reshape
+from strop.ops.movement import Broadcast, Reshape, Transpose
 from strop.ops.reduction import Softmax
+from strop.passes.affine import Affine
 from strop.passes.axes import with_rank
 from strop.passes.driver import Rewriter
 from strop.passes.patterns import Constant, Either, Match, made_by, rule, unshaped
 
 # A score added to a fill this low is lost in it, so that replacing and adding are the same.
 _ABSORBING_FILL = -1e20
+_LEAST_SCALE = 1e-6
+_MOVES = (Reshape, Transpose, Broadcast)
 
 _PRODUCT = Match(MatMul, "q", "k", name="product")
 _SCORES = Either(
@@ -56,6 +59,11 @@ def reshape_after_softmax(g: Rewriter, node: Any, x: Value) -> Value | None:
     return g.reshape(g.apply(replace(node.op, axis=x.rank - 1), x, out=node.output.encoding), node.output.shape)
 
 
+def _stretches(*shapes: Shape) -> bool:
+    """Whether broadcasting enlarges any of these. Otherwise they are equal, though files may name their sizes apart."""
+    return len({tuple(size == 1 for size in shape) for shape in shapes}) > 1
+
+
 @rule(Match(MatMul, Either(_SHARES, _ZERO_FOR_NAN), "v"))
 def recognise_attention(
     g: Rewriter, node: Node, q: Value, k: Value, v: Value, product: Node, softmax: Any, **parts: Any
@@ -64,14 +72,14 @@ def recognise_attention(
     shares, mask = softmax.output, parts.get("mask")
     if any(value.encoding != FLOAT32 for value in (q, k, v, product.output, shares, node.output)):
         return None
-    if softmax.op != Softmax(shares.rank - 1) or shares.rank > 4 or shares.shape != product.output.shape:
+    if softmax.op != Softmax(shares.rank - 1) or shares.rank > 4 or _stretches(shares.shape, product.output.shape):
         return None
     is_guarded = "test" in parts  # PyTorch turns the NaN of a fully masked row into zeros.
     if len(g.readers(shares)) > 1 + is_guarded or g.is_result(shares) or node.inputs[0].shape != shares.shape:
         return None
     if is_guarded and parts["test"].op.function != "is_nan":
         return None
-    if not q.shape[:-2] == k.shape[:-2] == v.shape[:-2] or parts.get("divisor") == 0:
+    if _stretches(q.shape[:-2], k.shape[:-2], v.shape[:-2]) or parts.get("divisor") == 0:
         return None
     if k.constant is not None or v.constant is not None:  # Two dense layers, which are faster with packed weights.
         return None
@@ -92,6 +100,55 @@ def recognise_attention(
 @rule(Match(Attention, "q", "k", "v", Match(Broadcast, "mask", shared=True)))
 def drop_mask_broadcast(g: Rewriter, node: Node, q: Value, k: Value, v: Value, mask: Value) -> Value:
     return g.repeat(node, q, k, v, mask)
+
+
+@rule(Match(Attention))
+def fold_scales_into_attention(g: Rewriter, node: Any) -> Value | None:
+    """(q * a) @ (k * b) == (q @ k) * (a * b), which saves a pass over a decoder's whole cache."""
+    for position, x in enumerate(node.inputs[:2]):
+        scaled = Affine.of(_before_moves(x).producer)
+        if scaled and scaled.scale.size == 1 and not scaled.shift.any() and scaled.x.encoding == FLOAT32:
+            scale = node.op.scale * scaled.scale.item()
+            if _LEAST_SCALE < abs(scale) < 1 / _LEAST_SCALE:
+                operands = list(node.inputs)
+                operands[position] = _moved_like(g, x, scaled.x)
+                return g.apply(replace(node.op, scale=scale), *operands, out=node.output.encoding)
+    return None
+
+
+def _before_moves(x: Value) -> Value:
+    while move := made_by(x, _MOVES):
+        x = move.inputs[0]
+    return x
+
+
+def _moved_like(g: Rewriter, x: Value, source: Value) -> Value:
+    """What `x` would be if its moves started from another tensor."""
+    move = made_by(x, _MOVES)
+    return g.apply(move.op, _moved_like(g, move.inputs[0], source)) if move else source
+
+
+def _shared_heads(g: Rewriter, x: Value) -> Value | None:
+    """The heads that `x` holds several neighbouring copies of."""
+    swap = made_by(x, Transpose)
+    axis, merged = (swap.op.permutation[2], swap.inputs[0]) if swap else (2, x)
+    repeat = made_by(unshaped(merged), Broadcast)
+    if not repeat or repeat.output.rank != 5:
+        return None
+    wide = repeat.output.shape
+    before, (heads, copies), after = wide[:axis], wide[axis : axis + 2], wide[axis + 2 :]
+    if merged.shape != (*before, heads * copies, *after) or repeat.inputs[0].shape != (*before, heads, 1, *after):
+        return None
+    shared = g.reshape(repeat.inputs[0], (*before, heads, *after))
+    return g.apply(swap.op, shared) if swap else shared
+
+
+@rule(Match(Attention))
+def share_repeated_heads(g: Rewriter, node: Node) -> Value | None:
+    """Exporters spell grouped queries by copying keys and values for each head. Attention reads them as they are."""
+    q, k, v, *mask = node.inputs
+    keys, values = _shared_heads(g, k), _shared_heads(g, v)
+    return g.repeat(node, q, keys, values, *mask) if keys and values and keys.shape[2] == values.shape[2] else None
 
 
 def _side_by_side(g: Rewriter, parts: Sequence[Value], widths: Sequence[int], depth: int = 8) -> Value | None:
@@ -144,4 +201,5 @@ def merge_projections(g: Rewriter, node: Node) -> Value | None:
 
 
 FINDING = (separate_heads_from_batch, reshape_after_softmax, recognise_attention)
+TRIMMING = (fold_scales_into_attention, share_repeated_heads)
 TIDYING = (drop_mask_broadcast, merge_projections)

@@ -11,6 +11,7 @@ from typing import Any
 
 from strop.graph import Node, Op, Value
 from strop.graph.dims import typical
+from strop.ops.attention import Attention
 from strop.ops.elementwise import Pointwise, Reinterpret
 from strop.ops.indexing import Cumulative
 from strop.ops.movement import Broadcast, Concat, Gather, Pad, Slice, Transpose
@@ -92,6 +93,12 @@ class _Region:
     def cost(self, order: Order) -> int:
         return sum(self._cost_of(value, order) for value in self.values)
 
+    def _gives_heads(self, node: Node) -> bool:
+        """Whether a node's result serves only as the queries, keys or values of attention."""
+        readers = self.g.readers(node.output)
+        is_heads = (isinstance(reader.op, Attention) and node.output not in reader.inputs[3:] for reader in readers)
+        return all(is_heads) and not self.g.is_result(node.output)
+
     def _cost_of(self, value: Value, order: Order) -> int:
         """The value is moved once for each order that it is needed in, other than the one that it comes in."""
         shape, plain = with_rank(value.shape, self.rank), tuple(range(self.rank))
@@ -101,11 +108,18 @@ class _Region:
         elif value.rank == self.rank and (source := made_by(value, Transpose)):
             given, origin = inverse(source.op.permutation), source.inputs[0]
         needed = {plain} if self.g.is_result(value) else set()
+        to_attention = []
         for reader in self.g.readers(value):
             if isinstance(reader.op, Transpose) and value.rank == self.rank:
-                needed.add(reader.op.permutation)
+                if self._gives_heads(reader):
+                    to_attention.append(reader.op.permutation)
+                else:
+                    needed.add(reader.op.permutation)
             else:
                 needed.add(order if reader in self.nodes else plain)
+        for batch, length, heads, depth in to_attention:  # It reads a cache that has its heads first just as well.
+            if (batch, heads, length, depth) not in (given, *needed):
+                needed.add((batch, length, heads, depth))
         distinct = {tuple(axis for axis in one if shape[axis] != 1) for one in (given, *needed)}
         if origin.producer is None:
             weight = _COST_AT_AN_INPUT

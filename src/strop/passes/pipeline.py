@@ -52,7 +52,7 @@ def _optimized(graph: Graph, last_rules: Sequence[Rule]) -> Graph:
 
 
 def _settle_layout(g: Rewriter) -> None:
-    g.run(*_MOVING)
+    g.run(*_MOVING, *attention.TRIMMING)
     for _ in range(_MOST_LAYOUT_ROUNDS):
         if not (orders := layout.plan_orders(g)):
             break
