@@ -56,7 +56,9 @@ class Tile:
         stalled = _SUMS_IN_FLIGHT if self.dot.is_fused else 0
         if self.dot.span and target.multiplies_by_lane:  # Each row's data must be broadcast.
             return (sums + self.rows) * self.dot.cycles * 0.8 + self.vectors / 8
-        return max(max(sums, stalled) * self.dot.cycles, loads / 2) + (self.rows + self.vectors) / 20
+        # Arm's narrower cores, which multiply by lane, lose more to each load.
+        delay = loads / 3 if target.multiplies_by_lane else (self.rows + self.vectors) / 20
+        return max(max(sums, stalled) * self.dot.cycles, loads / 2) + delay
 
     def fits(self, target: Target) -> bool:
         sums = self.rows * self.vectors
