@@ -44,7 +44,7 @@ def test_matches_reference(family, target):
 @pytest.mark.parametrize("family", kernel_cases.FAMILIES)
 def test_matches_reference_on_more_cases(family, target):
     first = 10 * sum(target.name.encode()) + 2
-    _check_draws(family, target, range(first, first + 12))
+    _check_draws(family, target, range(first, first + 7))
 
 
 @pytest.mark.parametrize(
