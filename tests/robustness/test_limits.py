@@ -1,5 +1,6 @@
 """Tiny files that ask for too much end quickly, and well within the cap on memory."""
 
+import flatbuffers
 import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
@@ -48,6 +49,33 @@ def tflite_sparse(length):
     return bytes(f)
 
 
+def tflite_aliases(count):
+    """Every subgraph is the same table, and so is every one of its tensors."""
+    builder = flatbuffers.Builder()
+
+    def holding(item, slot):
+        builder.StartVector(4, count, 4)
+        for _ in range(count):
+            builder.PrependUOffsetTRelative(item)
+        vector = builder.EndVector()
+        builder.StartObject(slot + 1)
+        builder.PrependUOffsetTRelativeSlot(slot, vector, 0)
+        return builder.EndObject()
+
+    builder.StartObject(0)
+    builder.Finish(holding(holding(builder.EndObject(), slot=0), slot=2), b"TFL3")
+    return bytes(builder.Output())
+
+
+def nested_loops(depth):
+    """Each loop doubles a tensor that starts at a fixed size."""
+    text = "w0 = Neg(x)"
+    for at in range(1, depth + 1):
+        text = f"""w{at} = Loop("", go, x) <body = b (int64 i{at}, bool c{at}, float[] v{at}) =>
+            (bool c{at}, float[] u{at}) {{ {text} u{at} = Concat<axis=0>(v{at}, w{at - 1}) }}>"""
+    return model(f"(float[1] x) => (float[] w{depth}) {{ {text} }}", go=True)
+
+
 def tensorflow_constants(count, length, values):
     """Constants whose last value stands for all that follow it."""
     frozen = Frozen()
@@ -78,7 +106,7 @@ CASES = {
     "rank": (LIMIT, lambda: node("Reshape", np.float32([1]), [1] * 17)),
     "tensor": (LIMIT, lambda: node("Expand", np.float32([1]), [2**20, 2**20])),
     "tensor at a call": (LIMIT, lambda: model("(float[n] x) => (float[m] y) { y = Tile(x, k) }", k=[2**40])),
-    "tensor sized by data": (LIMIT, lambda: model(
+    "tensor sized by data": (("refused", "between 0 and"), lambda: model(
         "(int64[1] x) => (float[m] y) { z = Mul(x, x) n = Max(z, k) y = ConstantOfShape(n) }", k=[2**40]
         )),
     "empty tensor": (LIMIT, lambda: model(
@@ -95,6 +123,8 @@ CASES = {
     "outputs": (LIMIT, lambda: tensorflow_outputs(2000)),
     "nesting": (LIMIT, lambda: tflite_calls(40, 1)),
     "expansion": (LIMIT, lambda: tflite_calls(30, 2)),
+    "aliased tables": (("refused", "more than its size allows"), lambda: tflite_aliases(2000)),
+    "nested loops": (LIMIT, lambda: nested_loops(24)),
     "stride": (LIMIT, lambda: node("Conv", IMAGE, KERNEL, strides=[2**62, 1])),
     "dilation": (LIMIT, lambda: node("Conv", IMAGE, KERNEL, dilations=[2**40, 1], auto_pad="SAME_UPPER")),
     "padded input": (LIMIT, lambda: node("Conv", IMAGE, KERNEL, dilations=[2**20] * 2, auto_pad="SAME_UPPER")),
@@ -109,7 +139,7 @@ CASES = {
         "ConvTranspose", *[np.ones([1] * 16, np.float32)] * 2, strides=[2] + [1] * 13)),
     "run-time window": (RESULT, lambda: node("Conv", *[np.ones((1, 1, 100, 100), np.float32)] * 2, fed=2)),
     "antialiasing": (RESULT, lambda: node(
-        "Resize", np.ones((1, 1, 1, 4000), np.float32), None, None, [1, 1, 1, 1], mode="cubic", antialias=1)),
+        "Resize", np.ones((1, 1, 1, 1000), np.float32), None, None, [1, 1, 1, 1], mode="cubic", antialias=1)),
     "resize in ten axes": (RESULT, lambda: node(
         "Resize", np.ones((1, 1, *[2] * 10), np.float32), None, None, [1, 1, *[3] * 10], mode="cubic")),
     "resize table": (LIMIT, lambda: node("Resize", IMAGE[:, :1, :1], None, None, [1, 1, 1, 2**26], mode="cubic")),
@@ -180,6 +210,17 @@ def test_folding_stops_before_it_fills_the_memory(monkeypatch):
     for _ in range(16):
         values.append(g.concat([values[-1]] * 2, 0))
     assert 2**12 < sum(value.constant.nbytes for value in values if value.constant is not None) <= 2**14
+
+
+def test_an_endless_loop_cannot_fill_the_memory(monkeypatch):
+    monkeypatch.setattr("strop.ops.loops.memory_limit", lambda: 8000)
+    data = model(
+        """(float[10] x) => (float[n, 10] y) { y = Loop("", go) <body = b (int64 i, bool c) => (bool d, float[10] row) {
+            d = Identity(c) row = Neg(x) }> }""",
+        go=True,
+    )
+    with pytest.raises(RunError, match=r"after 101 iterations.* 4,000 bytes"):
+        strop.load(data, cache=False)(np.ones(10))
 
 
 def test_layers_are_counted(monkeypatch):

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from strop.graph import Array, Bindings, Op, RunError, Shape, TensorType
+from strop.graph.limits import MAX_TENSOR_BYTES
+from strop.graph.memory import memory_limit
 from strop.ops.control import Control, Runner, While
 
 
@@ -25,18 +27,24 @@ class StackingLoop(Control):
     def drive(self, runners: Sequence[Runner], arrays: Sequence[Array], bindings: Bindings) -> list[Array]:
         count = len(self.second.outputs) - len(self.stacks)
         carried, fixed = list(arrays[:count]), arrays[count:]
-        stacks: list[list[Array]] = [[] for _ in self.stacks]
+        stacks = [bytearray() for _ in self.stacks]
+        row_shapes: list[tuple[int, ...]] = []
+        # The loop may be endless, and a stack may be copied as it grows.
+        iterations, limit = 0, min(MAX_TENSOR_BYTES, memory_limit() // 2)
         while runners[0]([*carried, *fixed], bindings)[0].item():
             results = runners[1]([*carried, *fixed], bindings)
-            carried = results[:count]
-            for stack, row in zip(stacks, results[count:], strict=True):
-                if stack and row.shape != stack[0].shape:
-                    raise RunError(f"the rows that it stacks must keep one shape, got {stack[0].shape} and {row.shape}")
-                stack.append(row)
-        rows = list(self.second.outputs.values())[count:]
-        for stack, shape, output in zip(stacks, self.stacks, rows, strict=True):
-            empty = [size if isinstance(size, int) else 0 for size in shape]
-            carried.append(np.stack(stack) if stack else np.zeros(empty, output.dtype))
+            carried, rows = results[:count], results[count:]
+            row_shapes, iterations = row_shapes or [row.shape for row in rows], iterations + 1
+            if iterations * sum(row.nbytes for row in rows) > limit:
+                raise RunError(f"after {iterations:,} iterations, what it stacks is past the limit of {limit:,} bytes")
+            for stack, row, shape in zip(stacks, rows, row_shapes, strict=True):
+                if row.shape != shape:
+                    raise RunError(f"the rows that it stacks must keep one shape, got {shape} and {row.shape}")
+                stack += row.tobytes()
+        for at, output in enumerate(list(self.second.outputs.values())[count:]):
+            empty = [size if isinstance(size, int) else 0 for size in self.stacks[at]]
+            whole = np.frombuffer(stacks[at], output.dtype)
+            carried.append(whole.reshape(iterations, *row_shapes[at]) if iterations else np.zeros(empty, output.dtype))
         return carried
 
 

@@ -148,9 +148,11 @@ class _Scope(Reader[str]):
                 called.opsets = {**self.opsets, **opsets_of(function.opset_import)}
                 sizes[layer.kind] = called._count(self.layers(function.node), unknown)
             total += 1 + sizes.get(layer.kind, 0)
-            total += sum(self.inner(self.g)._count(self.layers(graph.node), unknown) for graph in _graphs(layer.raw))
+            inner = sum(self.inner(self.g)._count(self.layers(graph.node), unknown) for graph in _graphs(layer.raw))
+            # A loop's body is read again when its sizes turn out to vary.
+            total += inner * (2 if layer.kind in ("Loop", "Scan") else 1)
         if total > MAX_LAYERS:
-            raise ModelError(f"the model's functions expand to {total:,} layers; the limit is {MAX_LAYERS:,}")
+            raise ModelError(f"the model's loops and functions expand to {total:,} layers; the limit is {MAX_LAYERS:,}")
         return total
 
     def _info(self, name: str) -> ValueInfoProto | None:

@@ -4,7 +4,7 @@ import functools
 import inspect
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +26,7 @@ def _names(enumeration: Any) -> dict[int, str]:
 OPERATOR_NAMES = _names(tflite.BuiltinOperator) | {209: "STABLEHLO_CASE"}
 TYPE_NAMES = _names(tflite.TensorType) | {19: "INT2", 20: "UINT4", 21: "FLOAT8_E4M3FN", 22: "FLOAT8_E5M2"}
 _OPTION_TABLES = _names(tflite.BuiltinOptions), _names(tflite.BuiltinOptions2)
+_TABLE_COST = 64  # In elements of a vector.
 _SCHEMES = {0: "affine", 1: "custom", 2: "blockwise", 3: "multi-axis"}
 _EXTERNAL_BUFFER_FIELD = 10
 _QUANT_SPEC_FIELD = 5
@@ -204,17 +205,16 @@ def _index_vector(kind: int, table: Table | None) -> Array | None:
     return _array(reader.ValuesAsNumpy()).astype(np.int64)
 
 
-def _sparsity(sparsity: Any) -> Sparsity | None:
+def _sparsity(sparsity: Any, spend: Callable[..., None]) -> Sparsity | None:
     if sparsity is None:
         return None
-    levels = [
-        Level(
-            level.DenseSize(),
-            _index_vector(level.ArraySegmentsType(), level.ArraySegments()) if level.Format() else None,
-            _index_vector(level.ArrayIndicesType(), level.ArrayIndices()) if level.Format() else None,
-        )
-        for level in _each(sparsity, "DimMetadata")
-    ]
+    spend(sparsity.TraversalOrderLength(), sparsity.BlockMapLength())
+    levels = []
+    for level in _each(sparsity, "DimMetadata"):
+        segments = _index_vector(level.ArraySegmentsType(), level.ArraySegments()) if level.Format() else None
+        indices = _index_vector(level.ArrayIndicesType(), level.ArrayIndices()) if level.Format() else None
+        spend(*(vector.size for vector in (segments, indices) if vector is not None))
+        levels.append(Level(level.DenseSize(), segments, indices))
     return Sparsity(_integers(sparsity.TraversalOrderAsNumpy()), _integers(sparsity.BlockMapAsNumpy()), tuple(levels))
 
 
@@ -243,13 +243,25 @@ class ModelFile:
 
     def __init__(self, data: Any) -> None:
         self.data = data
+        # Offsets can name the same bytes over and over, so the work is held to the file's size.
+        self._budget = _TABLE_COST * len(data) // 4
         with damage_reported("the TFLite file"):
             model = tflite.Model.GetRootAs(data)
             self._buffers = [self._buffer(buffer) for buffer in _each(model, "Buffers")]
             self._codes = list(map(self._code, _each(model, "OperatorCodes")))
             self.subgraphs = list(map(self._subgraph, _each(model, "Subgraphs")))
             self.signatures = dict(map(self._signature, _each(model, "SignatureDefs")))
-            self.metadata = {_text(item.Name()): self._buffers[item.Buffer()] for item in _each(model, "Metadata")}
+            self.metadata = {self._name(item.Name()): self._buffers[item.Buffer()] for item in _each(model, "Metadata")}
+
+    def _spend(self, *lengths: int) -> None:
+        """Count one table, and the elements that were copied out of it."""
+        self._budget -= _TABLE_COST + sum(lengths)
+        if self._budget < 0:
+            raise ModelError("the TFLite file is damaged: its tables hold more than its size allows")
+
+    def _name(self, raw: bytes | None) -> str:
+        self._spend(len(raw or b""))
+        return _text(raw)
 
     def subgraph(self, index: int) -> Subgraph:
         if not 0 <= index < len(self.subgraphs):
@@ -303,10 +315,11 @@ class ModelFile:
     def _code(self, code: Any) -> tuple[str, bool]:
         number = max(code.BuiltinCode(), code.DeprecatedBuiltinCode())
         if number == tflite.BuiltinOperator.CUSTOM:
-            return _text(code.CustomCode()), True
+            return self._name(code.CustomCode()), True
         return OPERATOR_NAMES.get(number, f"built-in operator {number}"), False
 
     def _subgraph(self, subgraph: Any) -> Subgraph:
+        self._spend(subgraph.InputsLength(), subgraph.OutputsLength())
         tensors = list(map(self._tensor, _each(subgraph, "Tensors")))
         return Subgraph(
             tensors,
@@ -318,15 +331,17 @@ class ModelFile:
     def _tensor(self, tensor: Any) -> Tensor:
         shape, signature = _integers(tensor.ShapeAsNumpy()), _integers(tensor.ShapeSignatureAsNumpy())
         buffer = tensor.Buffer()
+        name = tensor.Name()
+        self._spend(len(shape), len(signature), len(name or b""))
         return Tensor(
-            _text(tensor.Name()),
+            _text(name),
             shape,
             signature if len(signature) == len(shape) else shape,
             TYPE_NAMES.get(tensor.Type(), f"number {tensor.Type()}"),
             self._buffers[buffer] if buffer else _array(0),
             bool(tensor.IsVariable()),
             bool(_integer_field(tensor._tab, _EXTERNAL_BUFFER_FIELD)),
-            _sparsity(tensor.Sparsity()),
+            _sparsity(tensor.Sparsity(), self._spend),
             **_quantization(tensor.Quantization()),
         )
 
@@ -335,7 +350,7 @@ class ModelFile:
         custom = _array(operator.CustomOptionsAsNumpy())
         if is_custom and (offset := operator.LargeCustomOptionsOffset()) > 1:
             custom = np.frombuffer(self.data, np.uint8, operator.LargeCustomOptionsSize(), offset)
-        return Operator(
+        parsed = Operator(
             kind,
             is_custom,
             _check_indices(_integers(operator.InputsAsNumpy()), tensor_count, least=-1),
@@ -344,12 +359,15 @@ class ModelFile:
             _options(operator),
             custom.tobytes(),
         )
+        lists = (value for value in vars(parsed.options).values() if isinstance(value, Sized))
+        self._spend(custom.size, *map(len, (parsed.inputs, parsed.outputs, parsed.intermediates, *lists)))
+        return parsed
 
     def _signature(self, signature: Any) -> tuple[str, Signature]:
         inputs, outputs = (
-            {_text(entry.Name()): entry.TensorIndex() for entry in _each(signature, side)}
+            {self._name(entry.Name()): entry.TensorIndex() for entry in _each(signature, side)}
             for side in ("Inputs", "Outputs")
         )
         index = signature.SubgraphIndex()
         _check_indices((*inputs.values(), *outputs.values()), len(self.subgraphs[index].tensors))
-        return _text(signature.SignatureKey()), Signature(index, inputs, outputs)
+        return self._name(signature.SignatureKey()), Signature(index, inputs, outputs)
