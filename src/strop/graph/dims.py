@@ -24,6 +24,8 @@ LARGEST_SYMBOL = 2**31 - 1
 _LONGEST_TEXT = 2**15
 _MOST_TERMS = 2**12
 _DEEPEST = 48
+_LARGEST_IMAGE_STRIDE = 64
+_TYPICAL_FRAMES = 12
 _TOO_INTRICATE = "a size is too intricate to be worked out before a call"
 _fresh_numbers = itertools.count()
 # Layer after layer does the same arithmetic on the same few expressions.
@@ -366,4 +368,10 @@ def typical(dim: Dim, size: int = 256) -> int:
 
 @lru_cache(maxsize=4096)
 def _typical(dim: Expr, size: int) -> int:
+    # Audio is cut into frames of hundreds of samples, and the usual stand-in would leave none of them.
+    divisors = (
+        atom.right for atom in itertools.chain(*dim.terms) if isinstance(atom, Call) and atom.function == "floordiv"
+    )
+    hop = max((divisor for divisor in divisors if isinstance(divisor, int)), default=1)
+    size = max(size, hop * _TYPICAL_FRAMES) if hop > _LARGEST_IMAGE_STRIDE else size
     return max(evaluate(dim, dict.fromkeys(dim.symbols, size)), 1)

@@ -16,6 +16,9 @@ _KINDS = {"real": "fc", "number": "fciu", "bits": "biu", "any": "fciub"}
 
 
 def _truncated_quotient(a: Dim, b: Dim) -> Dim:
+    low, high = dims.bounds(a)
+    if low < 0 <= high and b > 0:  # As in a convolution's (length - window) / stride.
+        return dims.maximum(a, 0) // b - dims.maximum(-a, 0) // b
     return a // b if (a >= 0) == (b >= 0) else -(-a // b)
 
 

@@ -10,14 +10,16 @@ from strop.formats.onnx.builder import OnnxBuilder
 from strop.formats.onnx.converters.elementwise import fused_activation, widened
 from strop.formats.onnx.converters.reduction import lp_norm
 from strop.formats.onnx.registry import Floats, Ints, converts, one_of
-from strop.graph import Dim, ModelError, Shape, TensorType, UnsupportedError, Value
+from strop.graph import Dim, Expr, ModelError, Shape, TensorType, UnsupportedError, Value
 from strop.graph.conditions import same
-from strop.graph.dims import ceil_div, maximum, minimum, product
+from strop.graph.dims import ceil_div, maximum, minimum, product, typical
 from strop.graph.verify import check_table
 from strop.ops.contraction import Conv, ConvTranspose
 from strop.ops.indexing import ScatterElements
 from strop.ops.reduction import Pool, extreme
 from strop.ops.window import Pads, Windowed, reach, same_pads
+
+_LEAST_OVERHANG = 16
 
 
 def _per_axis(given: Sequence[int], count: int, default: int, what: str) -> tuple[int, ...]:
@@ -199,8 +201,25 @@ def max_pool(g: OnnxBuilder, x: Value, *, window: PoolWindow, storage_order: int
     return [channels_first(g, y), indices]
 
 
+def _overhangs_everything(g: OnnxBuilder, x: Value, window: PoolWindow) -> bool:
+    """Some models spell a global pool as one huge window, which `ceil_mode` lets overhang the input."""
+    taps, space = tuple(window.kernel_shape), x.shape[2:]
+    if not window.ceil_mode or len(taps) != len(space) or window.padding != "NOTSET" or g.depends_on_data(*space):
+        return False
+    if window.explicit(taps) != Windowed(taps, (1,) * len(taps), ((0, 0),) * len(taps)):
+        return False
+    if 0 in space or any(count < _LEAST_OVERHANG * typical(size) for count, size in zip(taps, space, strict=True)):
+        return False
+    for count, size in zip(taps, space, strict=True):
+        if isinstance(size, Expr):
+            g.guess(count, size)
+    return True
+
+
 @converts("AveragePool")
 def average_pool(g: OnnxBuilder, x: Value, *, window: PoolWindow, count_include_pad: int = 0) -> Value:
+    if _overhangs_everything(g, x, window):
+        return global_pool("mean", g, x)
     x = channels_last(g, x)
     return channels_first(g, g.apply(window.pool("average", x, counts_padding=bool(count_include_pad)), x))
 
