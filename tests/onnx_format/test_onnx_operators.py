@@ -56,9 +56,20 @@ def test_dynamic_quantize_lstm():
     weights, scales, zeros = (normal(1, n, 24, dtype="i1") // 2 for n in (5, 6)), f32([0.01]), np.zeros(1, "i1")
     inputs = [cases.SEQUENCE, *weights, normal(1, 48), *[None] * 4, scales, zeros, scales, zeros]
     data, feeds = one_node("com.microsoft.DynamicQuantizeLSTM", inputs, outputs=3, hidden_size=6)
-    # Each row is rounded on its own grid here and the whole input on one there, so they differ by 8-bit noise.
+    # Each sequence's state is rounded on its own grid here and the batch's on one there, so they differ by 8-bit noise.
     for actual, expected in zip(load(data).run(feeds).values(), oracle(data, feeds), strict=True):
         assert relative_rms(actual, expected) < 2e-2
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize(("dtype", "per_channel"), [("i1", False), ("i1", True), ("u1", False), ("u1", True)])
+def test_dynamic_quantize_lstm_rounds_one_sequence_as_onnx_runtime_does(backend, dtype, per_channel):
+    shape = (2, 24) if per_channel else (2,)
+    weights = [normal(2, n, 24, dtype=dtype) // 2 for n in (5, 6)]
+    scales, zeros = np.abs(normal(*shape)) / 100 + f32(0.001), np.full(shape, 64 * (dtype == "u1"), dtype)
+    inputs = [normal(7, 1, 5), *weights, normal(2, 48), *[None] * 4, scales, zeros, scales / 2, zeros]
+    data, feeds = one_node("com.microsoft.DynamicQuantizeLSTM", inputs, 3, hidden_size=6, direction="bidirectional")
+    assert_alike(load(data, [backend]).run(feeds).values(), oracle(data, feeds))
 
 
 def test_four_bit_codes():

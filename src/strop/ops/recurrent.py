@@ -312,7 +312,7 @@ def recurrent(
     g: Builder,
     op: Recurrent,
     x: Value,
-    input_weights: Value,
+    input_weights: Value | None,
     weights: Value,
     bias: Value | None = None,
     states: Sequence[Value | None] = (),
@@ -327,16 +327,20 @@ def recurrent(
     the output is laid out likewise. Weights and `bias` are stacked by gate (see `stack_gates`), and may be
     quantized. Missing states start as zeros. Last states are encoded like the initial ones, and the output as
     `out` or else like the hidden state. `extras` are the operator's optional inputs. Under layer
-    normalization, `bias` is added after it.
+    normalization, `bias` is added after it. Without `input_weights`, `x` has been multiplied by them already.
     """
-    if x.rank not in (2, 3) or (input_weights.rank, weights.rank) != (2, 2):
-        raise ModelError(f"a recurrent layer cannot take {x.type} with weights {input_weights.type} and {weights.type}")
+    matrices = [matrix.type for matrix in (input_weights, weights) if matrix]
+    if x.rank not in (2, 3) or any(matrix.rank != 2 for matrix in matrices):
+        raise ModelError(f"a recurrent layer cannot take {x.type} with weights {' and '.join(map(str, matrices))}")
     sequence = g.unsqueeze(x, 0) if x.rank == 2 else x if time_major else g.transpose(x, (1, 0, 2))
     if extras.get("norm_weights"):
         extras["norm_bias"], bias = bias, None
-    if op.dynamic:
+    if op.dynamic and input_weights:
         sequence, input_weights = _dynamically_rounded(g, sequence, op.dynamic == "symmetric"), _real(g, input_weights)
-    gates = g.matmul(sequence, g.transpose(input_weights, (1, 0)), bias, out=Encoding(x.encoding.decoded))
+    if input_weights:
+        gates = g.matmul(sequence, g.transpose(input_weights, (1, 0)), bias, out=Encoding(x.encoding.decoded))
+    else:
+        gates = g.add(sequence, bias) if bias else sequence
     shapes = op.shapes(sequence.shape[1], weights.shape[0] // op.gate_count, weights.shape[1])
     zero = g.constant(0, x.dtype if x.encoding.is_half else gates.dtype)
     initial = [

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from strop.formats.onnx.builder import OnnxBuilder
+from strop.formats.onnx.converters.quantized import dynamic_quantize_matmul
 from strop.formats.onnx.registry import Floats, converts, one_of
 from strop.graph import ModelError, Value
 from strop.graph.conditions import same
@@ -55,6 +56,17 @@ def _row(g: OnnxBuilder, x: Value, index: int) -> Value:
     return g.squeeze(g.narrow(x, 0, index, 1), 0)
 
 
+def _dynamic_operands(
+    g: OnnxBuilder, x: Value, w: Value, r: Value, *scales_and_zeros: Value
+) -> tuple[Value, None, Value]:
+    """The input's part of the gates as an integer product, with all times on one grid, and typed recurrent weights."""
+    w_scale, w_zero, r_scale, r_zero = scales_and_zeros
+    gates = dynamic_quantize_matmul(g, x, g.transpose(w, (1, 0)), w_scale, w_zero)
+    if r.constant is not None and (encoding := quantize.constant_encoding(r.dtype, r_scale, r_zero)):
+        return gates, None, g.reinterpret(r, encoding)
+    return gates, None, quantize.dequantize(g, r, r_scale, r_zero, axis=0)
+
+
 def _directions(
     g: OnnxBuilder,
     settings: Layout,
@@ -66,7 +78,9 @@ def _directions(
     biases: Value | None,
     lengths: Value | None,
     states: Sequence[Value | None],
+    scales_and_zeros: Sequence[Value] = (),
 ) -> list[Value]:
+    """With `scales_and_zeros`, `w` and `r` are integer codes."""
     direction = one_of("direction", settings.direction, "forward", "reverse", "bidirectional")
     reversals = [False, True] if direction == "bidirectional" else [direction == "reverse"]
     if (x.rank, w.rank, r.rank) != (3, 3, 3):
@@ -81,7 +95,9 @@ def _directions(
         op = replace(op, reverse=reverse, gate_clip=settings.clip)
         initial = [state and _row(g, state, at) for state in states]
         given: dict[str, Any] = {"lengths": lengths, **extras}
-        passes.append(recurrent(g, op, x, _row(g, w, at), _row(g, r, at), bias, initial, **given))
+        own = [_row(g, operand, at) for operand in (w, r, *scales_and_zeros)]
+        operands = _dynamic_operands(g, x, *own) if scales_and_zeros else (x, own[0], own[1])
+        passes.append(recurrent(g, op, *operands, bias, initial, **given))
     sequence, *last = zip(*passes, strict=True)
     outputs = [rearrange.stack(g, sequence, 1), *(rearrange.stack(g, state, 0) for state in last)]
     return [g.move_axis(y, -2, 0) for y in outputs] if settings.layout else outputs
@@ -178,10 +194,9 @@ def dynamic_quantize_lstm(
     settings: Layout,
     input_forget: int = 0,
 ) -> list[Value]:
-    def real(codes: Value, scale: Value, zero_point: Value) -> Value:
-        scale, zero_point = (g.reshape(operand, [codes.shape[0], 1, -1]) for operand in (scale, zero_point))
-        return g.move_axis(g.apply(quantize.Dequantize(), codes, scale, zero_point), 1, 2)
-
-    w, r = real(w, *scales_and_zeros[:2]), real(r, *scales_and_zeros[2:])
+    if len(scales_and_zeros) != 4:
+        raise ModelError("it needs a scale and a zero point for each of its two weights")
+    w, r = g.move_axis(w, 1, 2), g.move_axis(r, 1, 2)
     cell = _lstm_cell(g, peepholes, input_forget, "asymmetric")
-    return _directions(g, settings, ["Sigmoid", "Tanh", "Tanh"], cell, x, w, r, bias, lengths, [hidden, state])
+    usual = ["Sigmoid", "Tanh", "Tanh"]
+    return _directions(g, settings, usual, cell, x, w, r, bias, lengths, [hidden, state], scales_and_zeros)
