@@ -62,6 +62,16 @@ def test_state_is_overwritten_only_after_it_is_read():
     assert seen == [[0] * 6, [0, 0, 0, 0, 1, 1], [0, 0, 1, 1, 2, 2]]
 
 
+def test_more_elements_than_kernels_count_are_refused():
+    g = strop.Builder()
+    x = g.input("x", ("n",), np.uint8)
+    model = strop.compile(g.build(g.arg_reduce("max", g.reshape(g.add(g.unsqueeze(x, 1), x), (-1,)), 0)))
+    with pytest.raises(strop.StropError, match="2,500,000,000 elements; the limit"):
+        model(np.zeros(50_000, np.uint8))
+    with pytest.raises(strop.StropError, match="elements; the limit"):
+        g.input("y", (50_000, 50_000), np.uint8)
+
+
 @given(
     st.lists(st.tuples(st.integers(0, 5000), st.integers(0, 12), st.integers(0, 5), st.integers(0, 9000)), max_size=25)
 )

@@ -8,7 +8,7 @@ from strop.graph.conditions import same
 from strop.graph.dims import Expr, symbols_of
 from strop.graph.errors import ModelError
 from strop.graph.graph import Graph, Node, Value
-from strop.graph.limits import MAX_NESTING, MAX_PARTS, MAX_RANK, MAX_TABLE_BYTES, MAX_TENSOR_BYTES
+from strop.graph.limits import MAX_NESTING, MAX_PARTS, MAX_RANK, MAX_TABLE_BYTES, MAX_TENSOR_BYTES, MAX_TENSOR_ELEMENTS
 from strop.graph.op import Op
 from strop.graph.types import TensorType
 
@@ -25,6 +25,8 @@ def check_type(tensor: TensorType) -> None:
             nbytes *= max(dim, 1)
     if nbytes > MAX_TENSOR_BYTES:
         raise ModelError(f"{tensor} takes {nbytes:,} bytes; the limit is {MAX_TENSOR_BYTES:,}")
+    if (elements := nbytes // tensor.dtype.itemsize) > MAX_TENSOR_ELEMENTS:
+        raise ModelError(f"{tensor} has {elements:,} elements; the limit is {MAX_TENSOR_ELEMENTS:,}")
     if (quantization := tensor.quantization) is None:
         return
     axis, (low, high) = quantization.axis, tensor.encoding.code_range

@@ -14,6 +14,7 @@ class Buffer:
     size: Dim
     first: int
     last: int
+    itemsize: int = 1
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Where each tensor lies: in the weights, in a caller's array, in the arena, or inside another tensor."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -55,16 +56,16 @@ class Placement:
                 self.weights_bytes += -(-int(root.type.nbytes) // ALIGNMENT) * ALIGNMENT
             else:
                 self._homes[root] = Address("arena", len(self._buffers))
-                self._buffers.append(Buffer(root.type.nbytes, step, step))
+                self._buffers.append(Buffer(root.type.nbytes, step, step, root.dtype.itemsize))
         home = self._homes[root]
         if home.base == "arena":
             buffer = self._buffers[home.index]
-            self._buffers[home.index] = Buffer(buffer.size, buffer.first, max(buffer.last, step))
+            self._buffers[home.index] = replace(buffer, last=max(buffer.last, step))
         return Address(home.base, home.index, home.offset + offset)
 
     def arena(self, loops: Iterable[tuple[int, int]]) -> ArenaPlan:
         """What a loop (first step, last step) reads from before it stays alive to its end."""
         buffers = self._buffers
         for start, end in sorted(loops, key=lambda loop: loop[1]):
-            buffers = [Buffer(b.size, b.first, end) if b.first < start <= b.last < end else b for b in buffers]
+            buffers = [replace(b, last=end) if b.first < start <= b.last < end else b for b in buffers]
         return plan_arena(buffers, ALIGNMENT)

@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from operator import floordiv
 
 import numpy as np
 
 from strop.backends.cpu.native.records import JUMP, Row, Table
 from strop.graph import Array, Bindings, Expr, RunError, TensorType
 from strop.graph.dims import evaluate
-from strop.graph.limits import MAX_TENSOR_BYTES
+from strop.graph.limits import MAX_TENSOR_BYTES, MAX_TENSOR_ELEMENTS
 from strop.graph.memory import check_total
 from strop.plan.memory import ArenaPlan
 
@@ -58,6 +59,9 @@ class Layout:
         offsets, tensor_bytes = self.arena.place(sizes.tolist())
         arrays = [_claimed_bytes(tensor, bindings) for tensor in self.arrays]
         _check_sizes([*sizes.tolist(), *arrays, scratch.max(initial=0)], tensor_bytes + sum(arrays))
+        itemsizes = [*(b.itemsize for b in self.arena.buffers), *(tensor.dtype.itemsize for tensor in self.arrays)]
+        if (most := max(map(floordiv, [*sizes.tolist(), *arrays], itemsizes), default=0)) > MAX_TENSOR_ELEMENTS:
+            raise RunError(f"a tensor would have {most:,} elements; the limit is {MAX_TENSOR_ELEMENTS:,}")
         table[self.buffer_places] += np.array(offsets, np.int64)[self.buffer_numbers]
 
         rows = table[Table.ROWS :][: steps * len(Row)].reshape(steps, len(Row))
