@@ -96,8 +96,8 @@ def _directions(
         initial = [state and _row(g, state, at) for state in states]
         given: dict[str, Any] = {"lengths": lengths, **extras}
         own = [_row(g, operand, at) for operand in (w, r, *scales_and_zeros)]
-        operands = _dynamic_operands(g, x, *own) if scales_and_zeros else (x, own[0], own[1])
-        passes.append(recurrent(g, op, *operands, bias, initial, **given))
+        source, input_weights, weights = _dynamic_operands(g, x, *own) if scales_and_zeros else (x, own[0], own[1])
+        passes.append(recurrent(g, op, source, input_weights, weights, bias, initial, **given))
     sequence, *last = zip(*passes, strict=True)
     outputs = [rearrange.stack(g, sequence, 1), *(rearrange.stack(g, state, 0) for state in last)]
     return [g.move_axis(y, -2, 0) for y in outputs] if settings.layout else outputs
