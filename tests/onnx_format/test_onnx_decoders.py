@@ -74,3 +74,17 @@ def test_sizes_are_still_checked_beside_an_empty_cache():
         loaded.run(step(2, 5, 0, 4))
     with pytest.raises(strop.StropError, match="cannot run on inputs of shapes"):
         loaded.run(step(2, 5, 0) | {"past": np.zeros((3, 2, 0, 8), np.float32)})
+
+
+def test_the_cache_is_never_transposed():
+    data = model("""(float[n, t, 16, 8] q, float[n, t, 2, 8] k, float[n, 2, p, 8] past, float[n, 1, t, 8] turn)
+        => (turned_q, cache) {
+        heads_q = Transpose<perm = [0, 2, 1, 3]>(q)
+        heads_k = Transpose<perm = [0, 2, 1, 3]>(k)
+        scaled_q = Mul(heads_q, turn)
+        turned_q = Transpose<perm = [0, 2, 1, 3]>(scaled_q)
+        turned_k = Mul(heads_k, turn)
+        cache = Concat<axis = 2>(past, turned_k)
+    }""")
+    graph = optimize(strop.read(data))
+    assert graph.inputs["past"] in graph.outputs["cache"].producer.inputs

@@ -26,10 +26,17 @@ _FLEXIBLE = (Pointwise, Reinterpret, Pad, Slice, Broadcast, Reduce, Normalize, *
 _COST_AT_AN_INPUT, _COST_INSIDE, _COST_AFTER_A_PRODUCER = 9, 10, 11
 
 
+def _is_history(part: Value, axis: int) -> bool:
+    """An input that is joined along a free axis is usually a decoder's cache, far longer than what it is joined to."""
+    return part.producer is None and not isinstance(part.shape[axis], int)
+
+
 def _is_flexible(node: Node) -> bool:
     if not isinstance(node.op, _FLEXIBLE) or node.output.rank < 2:
         return False
     if isinstance(node.op, Gather) and node.inputs[1].rank != 1:
+        return False
+    if isinstance(node.op, Concat) and any(_is_history(part, node.op.axis) for part in node.inputs):
         return False
     return not any(value.type.is_per_axis for value in (*node.inputs, node.output))
 
