@@ -15,6 +15,7 @@ from strop.backends.cpu.lower import lower
 from strop.backends.cpu.native.codegen import assembly
 from strop.backends.cpu.targets import TARGETS
 from strop.backends.cpu.targets.catalog import runs_here
+from strop.backends.cpu.targets.x86 import AVX512_VBMI
 from strop.graph import Encoding, Quantization
 from strop.passes import optimize
 from tests.cpu.harness import check, compute, every_target
@@ -99,6 +100,17 @@ def test_integer_winograd_is_exact(outputs, taps):
     data, weights = rng.integers(-255, 256, outputs + taps - 1), rng.integers(-255, 256, taps)
     result = matrices.output @ ((matrices.weights @ weights) * (matrices.data @ data))
     assert (result == matrices.scale * np.correlate(data, weights)).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("channels", [3, 16, 70])
+@pytest.mark.parametrize("kind", ["int8", "uint8"])
+def test_tables_by_byte_permutes(kind, channels):
+    case = Case(channels)
+    case.kind, case.is_quantized, case.is_dynamic = kind, True, False
+    x = case.g.elementwise("sigmoid", case.input((1, 9, 30, channels)), out=case.encoding())
+    results = [x, case.g.elementwise("hard_swish", case.depthwise(case.pointwise(x)), out=case.encoding())]
+    check(case.g.build(results), case.arrays, AVX512_VBMI)
 
 
 def half_precision_targets():

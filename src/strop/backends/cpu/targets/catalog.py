@@ -34,5 +34,8 @@ def choose_target(name: str | None, precision: str = "float32", *, for_host: boo
     if name is not None and name not in usable:
         problem = "needs instructions that this processor lacks" if name in TARGETS else "is unknown"
         raise InputError(f"the target {name!r} {problem}; choose from {', '.join(usable)}")
+    target = TARGETS[name or usable[0]]
+    if for_host and target is x86.AVX512_VNNI and runs_here(x86.AVX512_VBMI):
+        target = x86.AVX512_VBMI
     # Every Arm processor with dot products has half precision too.
-    return TARGETS[name or usable[0]].for_precision(precision, host_features() if for_host else {"fullfp16"})
+    return target.for_precision(precision, host_features() if for_host else {"fullfp16"})

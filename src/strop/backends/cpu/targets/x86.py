@@ -28,6 +28,7 @@ class X86Instructions(Instructions):
 
     widest: int
     has_vnni: bool
+    permutes_bytes: bool = False
 
     def _fits(self, x: Var) -> bool:
         return x.dtype.itemsize * x.lanes in (16, 32, self.widest)
@@ -88,14 +89,28 @@ class X86Instructions(Instructions):
         return k.call(_intrinsic(name, low), k.full(0, dtype, 2 * low.lanes), low, high)
 
     def arrange_table(self, table: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+        if self.permutes_bytes:
+            return table
         # Each row of 16 holds its difference from the row before it, within either half of the table.
         rows = table.reshape(2, 8, 16).copy()
         rows[:, 1:] ^= table.reshape(2, 8, 16)[:, :-1]
         return rows.ravel()
 
     def lookup(self, k: Emitter, table: Pointer, indices: Var) -> Var:
-        if indices.lanes < 16:
-            return self.lookup(k, table, indices.splat(16)).part(0, indices.lanes)
+        if indices.lanes < (fewest := 64 if self.permutes_bytes else 16):
+            return self.lookup(k, table, indices.splat(fewest)).part(0, indices.lanes)
+        if self.permutes_bytes:
+            low, high = (
+                k.call(
+                    "llvm.x86.avx512.vpermi2var.qi.512",
+                    indices,
+                    (table + at).load(64),
+                    indices,
+                    (table + at + 64).load(64),
+                )
+                for at in (0, 128)
+            )
+            return k.select(indices.view(np.int8) < 0, high, low)
         # A byte shuffle gives zero for a negative index, so only the rows up to an index's own contribute.
         index = (indices & 127).view(np.int8)
         halves = [k.full(0, np.int8, indices.lanes)] * 2
@@ -149,4 +164,10 @@ AVX512_VNNI = replace(
     integer_dots=_VNNI_DOTS,
     product_dots=(),
     instructions=X86Instructions(64, has_vnni=True),
+)
+# All but the first processors with VNNI can also look up 128 bytes in one instruction.
+AVX512_VBMI = replace(
+    AVX512_VNNI,
+    features=(*AVX512_VNNI.features, "avx512vbmi"),
+    instructions=X86Instructions(64, has_vnni=True, permutes_bytes=True),
 )
