@@ -104,7 +104,9 @@ def read_file(path: Path) -> bytes:
     try:
         return path.read_bytes()
     except FileNotFoundError:
-        raise MissingFile(f"{path}: no such file") from None
+        raise MissingFile(
+            f"{path}: no such file; give a model file's path, its bytes, or hf://owner/repo/file"
+        ) from None
     except IsADirectoryError:
         raise ModelError(f"{path} is a folder; name the model's file") from None
     except (OSError, ValueError) as error:

@@ -83,7 +83,8 @@ def layout_of(program: Program, states: int = 0) -> Layout:
 
 def weights_of(program: Program) -> Array:
     block = system.allocate(program.weights_bytes + SLACK)
-    for offset, packed in program.weights:
+    # Largest first: the temporaries that make them then come while most of the block is still untouched.
+    for offset, packed in sorted(program.weights, key=lambda pair: -int(pair[1].type.nbytes)):
         array = packed.make()
         block[offset : offset + int(packed.type.nbytes)].view(packed.dtype).reshape(array.shape)[...] = array
     return block
