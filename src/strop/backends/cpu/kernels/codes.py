@@ -25,12 +25,8 @@ def zero_point(encoding: Encoding) -> int:
     return encoding.quantization.zero_point if encoding.quantization else 0
 
 
-def load_working(k: Kernel, source: Pointer, encoding: Encoding, lanes: int, count: Index | None = None) -> Var:
-    """Elements as `Pointwise.apply` takes them: quantized ones as float32 steps, half-precision ones as float32."""
-    return to_working(k, source.load(lanes, count), encoding)
-
-
 def to_working(k: Kernel, stored: Var, encoding: Encoding) -> Var:
+    """Elements as `Pointwise.apply` takes them: quantized ones as float32 steps, half-precision ones as float32."""
     if encoding.is_half:
         return widen_half(k, stored)
     if encoding.quantization is None:

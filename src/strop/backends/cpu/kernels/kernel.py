@@ -41,7 +41,6 @@ class Kernel(Emitter):
         self.math = VectorMath(self, rounds=self.target.rounds_floats, keeps_nan=self.target.extremes_keep_nan)
         self.begin, self.end = Var(self, "%begin", INDEX), Var(self, "%end", INDEX)
         self.operands: list[Value | Expr] = []
-        self.written: list[Value] = []
         self.errors: list[str] = []
         self.scratch_bytes: Dim = 0
         self._loaded: dict[Value | Expr, str] = {}
@@ -65,7 +64,6 @@ class Kernel(Emitter):
 
     def output(self, value: Value) -> Pointer:
         """Never overlaps an input."""
-        self.written.append(value)
         return self.input(value)
 
     def weights(self, array: Array) -> Pointer:

@@ -172,7 +172,7 @@ def accumulate(
     With `may_overread`, a last partial step reads on, which is right only for integers.
     """
     instructions, dot, vector_length = k.target.instructions, tile.dot, tile.lanes * tile.dot.depth
-    if dot.row_pairs and len(rows) % 2 == 0:
+    if dot.row_pairs:
         assert isinstance(length, int)
         _accumulate_pairs(k, tile, sums, rows, weights, length)
         return
@@ -238,15 +238,15 @@ def accumulate(
     if isinstance(length, int) and ceil_div(length, tile.depth) * len(sums) <= _MOST_UNROLLED and not by_lane:
         multiply(0, length)
         return
-    span = unroll * tile.depth
-    whole_steps = length // span * unroll
+    per_turn = unroll * tile.depth
+    whole_steps = length // per_turn * unroll
     for first in k.range(0, whole_steps, unroll, carry=sums):
-        multiply(first, span)
+        multiply(first, per_turn)
     if isinstance(length, Var):
         for first in k.range(whole_steps, length // tile.depth, carry=sums):
             multiply(first, tile.depth)
-    elif length % span:
-        multiply(whole_steps, length % span)
+    elif length % per_turn:
+        multiply(whole_steps, length % per_turn)
 
 
 def _accumulate_pairs(

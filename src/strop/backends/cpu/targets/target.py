@@ -132,8 +132,6 @@ class Target:
     """Whether a float minimum or maximum that gives NaN for either operand is one instruction."""
     rounds_by_adding: bool = False
     """Whether an addition and a truncation beat converting to integers and narrowing with saturation."""
-    masks_bytes: bool = False
-    """Whether masked loads and stores are single instructions for every dtype."""
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
 

@@ -154,7 +154,6 @@ AVX512 = replace(
     registers=32,
     instructions=X86Instructions(64, has_vnni=False),
     half_extensions=(("bfloat16", "avx512bf16"),),
-    masks_bytes=True,
     l2_bytes=1 << 20,
 )
 AVX512_VNNI = replace(

@@ -71,18 +71,15 @@ class Dense(Stage):
         self.run_length = geometry.taps * self.group_channels // self.runs
         self.multiply_adds_per_pixel = products.weights.size
         dot = self.arithmetic.dot
-        # A product with one row waits on memory, so its weights stay as small as they can.
-        is_lean = geometry.pixels <= 2 or (isinstance(y.outputs, Expr) and group.output.rank == 2)
+        # A product with one row waits on memory, as do weights that outgrow the cache, so those stay bytes if they can.
+        has_one_row = geometry.pixels <= 2 or (isinstance(y.outputs, Expr) and group.output.rank == 2)
+        is_lean = has_one_row or products.weights.size > target.l2_bytes / 2
         fits_bytes = dot.weights == np.int16 and -128 <= products.weight_range[0] <= products.weight_range[1] <= 127
-        self.weight_dtype = (
-            np.dtype(np.int8)
-            if (is_lean or products.weights.size > target.l2_bytes / 2) and fits_bytes
-            else dot.weights
-        )
+        self.weight_dtype = np.dtype(np.int8) if is_lean and fits_bytes else dot.weights
         self.weight_bytes = products.weights.size * self.weight_dtype.itemsize
-        self.overreads = (sets_aside or dot.row_pairs) and self.run_length % dot.depth != 0
-        is_special = sets_aside or dot.row_pairs
-        self.fold = 1 if is_special else choose_fold(target, dot, self.columns, self.run_length, self.runs)
+        takes_whole_steps = sets_aside or dot.row_pairs
+        self.overreads = takes_whole_steps and self.run_length % dot.depth != 0
+        self.fold = 1 if takes_whole_steps else choose_fold(target, dot, self.columns, self.run_length, self.runs)
         self._extra_steps: dict[int, float] = {}
         self.name = "convolution" if geometry.taps > 1 else "product"
         self.prepare(typical(y.outputs), 0)

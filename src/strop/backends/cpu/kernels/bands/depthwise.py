@@ -183,4 +183,4 @@ class Depthwise(WindowStage):
         for strip in self.strips(k, source, sink, top, bottom):
             results = self.finish(k, strip, self._sums(k, strip, source.pitch))
             order = _interleaved_order(strip.block.elements, self.depth, self.storage.dtype.itemsize).tolist()
-            strip.store(k, sink, results, order, in_steps=self.is_integer, bound=self.arithmetic.bound)
+            strip.store(sink, results, order, in_steps=self.is_integer, bound=self.arithmetic.bound)

@@ -90,4 +90,4 @@ class MaxPool(WindowStage):
                             best[index] = k.math.maximum(best[index], seen)
             if self.source.quantization and not self.keeps_codes:
                 best = [steps * self.source.quantization.scale for steps in best]
-            strip.store(k, sink, best)
+            strip.store(sink, best)

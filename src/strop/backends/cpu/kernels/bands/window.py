@@ -49,9 +49,7 @@ class Strip:
         """The input pixel at which the window of the strip's `index`-th load begins."""
         return index * self.block.pixels * self.stride
 
-    def store(
-        self, k: Kernel, sink: Sink, results: Sequence[Var], order: Sequence[int] | None = None, **how: Any
-    ) -> None:
+    def store(self, sink: Sink, results: Sequence[Var], order: Sequence[int] | None = None, **how: Any) -> None:
         """Lane `i` of each load's worth of results belongs at its element `order[i]`."""
         block, lanes = self.block, results[0].lanes
         places = []
