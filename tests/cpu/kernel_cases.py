@@ -253,7 +253,8 @@ def _attention(case):
     mask = None
     if case.pick(True, True, False):
         shape = [case.pick(1, size) for size in (batch, queries, keys)]
-        seen = case.given(case.rng.random(shape) < 0.7)
+        ahead = np.arange(shape[2]) - np.arange(shape[1])[:, None]
+        seen = case.given((case.rng.random(shape) < case.pick(0.7, 1)) & (ahead <= case.pick(0, 20, keys)))
         mask = case.g.unsqueeze(seen, 1) if case.pick(True, False) else case.input(shape[1:], Encoding(np.float32))
     options = {"softcap": case.pick(0.0, 0.0, 2.0), "zero_masked_rows": case.pick(False, True)}
     case.tolerance = 1e-4

@@ -91,8 +91,12 @@ def exp(m: VectorMath, x: Var) -> Var:
 
 
 def exp_of_negative(m: VectorMath, x: Var) -> Var:
-    """`exp` where `x` is not positive."""
-    return _scaled_exp(m.maximum(x, -87.5), 0)
+    """`exp` where `x` is not positive, for a softmax: the error grows by an ulp each time that `x` falls by five."""
+    x, shift = m.maximum(x, -88), 1.5 * 2**23 + 127
+    shifted = m.k.fma(x, 1 / _LN2, shift)
+    fraction = m.k.fma(x, 1 / _LN2, shift - shifted)
+    terms = [term * _LN2**power for power, term in enumerate(_EXP)]
+    return _polynomial(fraction, terms) * (shifted.view(np.int32) << 23).view(np.float32)
 
 
 def _split(x: Var) -> tuple[Var, Var]:
