@@ -19,6 +19,8 @@ class Group:
 
     head: Node | None = None
     tail: list[Node] = field(default_factory=list)
+    channel_ranges: dict[Value, Node] = field(default_factory=dict)
+    """Side inputs that are not stored, each with the slice or padding of the last axis that gives it."""
 
     @property
     def nodes(self) -> list[Node]:

@@ -30,6 +30,8 @@ def columns_axis(group: Group) -> int:
     """The first axis from which the output's axes can be merged into one row of columns."""
     shape = group.output.shape
     axis = max(len(shape) - 1, 0)
+    if group.channel_ranges:
+        return axis
     while axis > 0 and all(len(broadcast_runs(value, shape, axis - 1, len(shape))) <= 1 for value in group.side_inputs):
         axis -= 1
     return axis

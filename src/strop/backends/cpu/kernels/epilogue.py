@@ -22,6 +22,7 @@ from strop.backends.cpu.kernels.shuffles import interleaved, load_picked
 from strop.graph import Array, Dim, Encoding, Node, Op, Value
 from strop.graph.dims import product
 from strop.ops.elementwise import Elementwise, Pointwise, Reinterpret
+from strop.ops.movement import Slice
 from strop.plan.fusion import Group
 from strop.plan.tails import broadcast_runs, byte_table
 
@@ -78,11 +79,19 @@ class Epilogue:
     """Stores a kernel's results through the group's tail, keeping every rounding that separate layers would make.
 
     The output is seen as a matrix whose columns are its axes from `axis` on: the last one by default,
-    and never from earlier than `columns_axis(group)`. Vectors lie along a row.
+    and never from earlier than `columns_axis(group)`. Vectors lie along a row. `image` is their index on the
+    first axis, where a kernel knows it.
     """
 
-    def __init__(self, k: Kernel, group: Group, axis: int | None = None, storage: Storage | None = None) -> None:
-        self.k, self.group = k, group
+    def __init__(
+        self,
+        k: Kernel,
+        group: Group,
+        axis: int | None = None,
+        storage: Storage | None = None,
+        image: Index | None = None,
+    ) -> None:
+        self.k, self.group, self.image = k, group, image
         self.shape = group.output.shape
         self.axis = max(len(self.shape) - 1, 0) if axis is None else axis
         self.storage = storage or Storage(group.output.dtype)
@@ -180,6 +189,8 @@ class Epilogue:
         stride: Dim = columns[0][0] if varies else 1
         pointer, row = k.input(value), place.row
         runs = broadcast_runs(value, self.shape, 0, self.axis)
+        if self.image is not None and runs[:1] == [(self.shape[0], True)] and len(runs) == 2:  # That saves a division.
+            runs, row = runs[:1], self.image
         while any(moves for _, moves in runs):
             length, moves = runs.pop()
             row, index = k.divmod(row, k.size(length)) if runs else (0, row)
@@ -200,6 +211,8 @@ class Epilogue:
 
     def _load_codes(self, value: Value, place: Place, lanes: int) -> Var:
         """A side input's elements for a place; a scalar if they are all one."""
+        if value in self.group.channel_ranges:
+            return self._load_range(self.group.channel_ranges[value], place, lanes)
         columns, column, count = product(self.shape[self.axis :]), place.column, place.count
         if isinstance(columns, int) and isinstance(column, int) and isinstance(count, int) and column + count > columns:
             source, varies = self.address(value, replace(place, column=0))
@@ -209,6 +222,16 @@ class Epilogue:
             return load_picked(source, offsets, lanes)
         source, varies = self.address(value, place)
         return source.load(lanes, count) if varies else source.load()
+
+    def _load_range(self, node: Node, place: Place, lanes: int) -> Var:
+        """The result of a slice or padding of the last axis, from its input."""
+        k, channels = self.k, int(node.inputs[0].shape[-1])
+        row = k.input(node.inputs[0]) + place.row * channels
+        if isinstance(node.op, Slice):
+            return (row + int(node.op.starts[-1]) + place.column).load(lanes, place.count)
+        column = k.index(place.column)
+        loaded, fill = (row + k.min(column, channels)).load(lanes), k.input(node.inputs[1]).load()
+        return k.select(k.first_lanes(channels - column, lanes), loaded, fill)
 
     def _apply(self, node: Node, known: dict[Value, list[Var] | _Steps]) -> list[Var] | _Steps:
         output = node.output.encoding

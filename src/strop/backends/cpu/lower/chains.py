@@ -1,17 +1,18 @@
 """Joining neighbouring layers into chains that run band by band."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import accumulate
 
 from strop.backends.cpu.kernels.bands.chain import Destination, chain_kernel
-from strop.backends.cpu.kernels.bands.feed import Feed, copy_of
+from strop.backends.cpu.kernels.bands.feed import Feed
 from strop.backends.cpu.kernels.bands.layers import is_banded, reads_in_place, stage_of
 from strop.backends.cpu.kernels.bands.schedule import Schedule, choose_schedule
 from strop.backends.cpu.kernels.bands.stage import Stage
+from strop.backends.cpu.kernels.bands.views import Views, groups_behind
 from strop.backends.cpu.kernels.kernel import Kernel, Machine
+from strop.backends.cpu.lower.views import plan_views
 from strop.graph import Value
-from strop.ops.elementwise import Reinterpret
 from strop.ops.movement import Concat
 from strop.plan.fusion import Group
 
@@ -27,16 +28,15 @@ def _can_follow(producer: Stage, consumer: Stage) -> bool:
     return is_same_image and not producer.ends_chain
 
 
-def _best_chains(stages: Sequence[Stage], prologue: Group | None, machine: Machine) -> list[Chain]:
+def _best_chains(stages: Sequence[Stage], views: Views, exposed: Collection[Value], machine: Machine) -> list[Chain]:
     """The cheapest way to cut a line of stages, each of which is the only reader of the one before."""
     best: list[tuple[float, list[Chain]]] = [(0.0, [])]
     for end in range(1, len(stages) + 1):
         options = []
         for start in range(max(end - _LONGEST_CHAIN, 0), end):
             chain, first = list(stages[start:end]), stages[start]
-            feed = prologue if start == 0 else None
-            if feed or not reads_in_place(first):
-                chain.insert(0, Feed(feed or copy_of(first.group.inputs[0]), first.geometry, machine.target))
+            if first.tensor in views or not reads_in_place(first, first.tensor in exposed):
+                chain.insert(0, Feed(first.tensor, views, first.geometry, machine.target))
             schedule = choose_schedule(chain, machine)
             options.append((best[start][0] + schedule.cycles, [*best[start][1], (chain, schedule)]))
         best.append(min(options, key=lambda option: option[0]))
@@ -55,36 +55,40 @@ def _concatenated_parts(group: Group, ends: set[Value]) -> dict[Value, Destinati
 
 
 def chain_steps(
-    groups: Sequence[Group], results: Sequence[Value], machine: Machine, announce: Callable[[Kernel], object]
+    groups: Sequence[Group],
+    results: Sequence[Value],
+    aliases: Collection[Group],
+    exposed: Collection[Value],
+    machine: Machine,
+    announce: Callable[[Kernel], object],
 ) -> dict[Group, list[tuple[Kernel, tuple[str, ...]]]]:
-    """The steps that stand for each banded group. A chain's step comes where its last group stood."""
+    """The steps that stand for each banded group and view. A chain's step comes where its last group stood.
+
+    `aliases` copy nothing as they are, and `exposed` tensors may lie in a caller's array.
+    """
     readings = Counter([*results, *(value for group in groups for value in group.inputs)])
-    producers = {group.outputs[0]: group for group in groups if len(group.outputs) == 1}
-    lines: dict[Group, tuple[Group | None, list[Stage]]] = {}
-    for group in groups:
-        if group.head is None or not is_banded(group.head) or group.output.type.size == 0:
-            continue
-        stage, source = stage_of(group, machine.target), group.inputs[0]
-        producer = producers.get(source) if readings[source] == 1 else None
-        if producer in lines and _can_follow(lines[producer][1][-1], stage):
-            lines[group] = lines.pop(producer)
-            lines[group][1].append(stage)
-            continue
-        computes = producer and not producer.head and not all(isinstance(n.op, Reinterpret) for n in producer.tail)
-        lines[group] = producer if computes else None, [stage]
+    layers = {g.output: g for g in groups if g.head is not None and is_banded(g.head) and g.output.type.size != 0}
     steps: dict[Group, list[tuple[Kernel, tuple[str, ...]]]] = {}
-    ends = {group.output for group in lines if readings[group.output] == 1}
+    ends = {output for output in layers if readings[output] == 1}
     destinations: dict[Value, Destination] = {}
     for group in groups:
         if parts := _concatenated_parts(group, ends):
             destinations |= parts
             steps[group] = []
-    for prologue, stages in lines.values():
-        for chain, schedule in _best_chains(stages, prologue, machine):
-            layers = tuple(dict.fromkeys(layer for stage in chain for layer in stage.group.layers))
-            steps.update({stage.group: [] for stage in chain})
-            result = chain[-1].group.output
+    views = plan_views(groups, results, {*aliases, *steps}, exposed)
+    steps |= {group: [] for group in (*views.values(), *layers.values())}
+    lines: dict[Value, list[Stage]] = {}
+    for output, group in layers.items():
+        group.channel_ranges = {value: views[value].nodes[0] for value in group.side_inputs if value in views}
+        stage, source = stage_of(group, machine.target), group.inputs[0]
+        follows = source in ends and _can_follow(lines[source][-1], stage)
+        lines[output] = [*(lines.pop(source) if follows else ()), stage]
+    for stages in lines.values():
+        for chain, schedule in _best_chains(stages, views, exposed, machine):
+            own = [stage.group for stage in chain if not isinstance(stage, Feed)]
+            done = [g for group in own for g in (*(g for x in group.inputs for g in groups_behind(x, views)), group)]
+            result = own[-1].output
             kernel = chain_kernel(chain, schedule, destinations.get(result, Destination(result)), machine)
             announce(kernel)
-            steps[chain[-1].group] = [(kernel, layers)]
+            steps[own[-1]] = [(kernel, tuple(dict.fromkeys(layer for group in done for layer in group.layers)))]
     return steps

@@ -52,6 +52,19 @@ def _is_stacking(node: Node) -> bool:
     return isinstance(node.op, Concat) and product(node.output.shape[: node.op.axis]) == 1
 
 
+def _is_alias(group: Group) -> bool:
+    return all(_view_offset(node) is not None for node in group.nodes)
+
+
+def _exposed(graph: Graph, groups: Sequence[Group]) -> set[Value]:
+    """The tensors that may lie in a caller's array, past whose end nothing may be read."""
+    exposed = {*graph.sources, *graph.results}
+    sharing = [{*g.inputs, g.output} for g in groups if _is_alias(g) or _is_stacking(g.nodes[0])]
+    while touching := [values for values in sharing if values & exposed and not values <= exposed]:
+        exposed.update(*touching)
+    return exposed
+
+
 class _Lowering:
     def __init__(self, machine: Machine, sink: KernelSink | None) -> None:
         self.machine, self.sink = machine, sink
@@ -77,7 +90,9 @@ class _Lowering:
     def add_graph(self, graph: Graph) -> None:
         legalize(graph)
         groups = fuse(graph, _takes_tail)
-        chained = chain_steps(groups, graph.results, self.machine, self.number)
+        # A reshape after a transposition may be read together with that.
+        aliases = [group for group in groups if _is_alias(group) and not isinstance(group.nodes[0].op, Reshape)]
+        chained = chain_steps(groups, graph.results, aliases, _exposed(graph, groups), self.machine, self.number)
         for group in groups:
             if group in chained:
                 self.steps += chained[group]
@@ -86,9 +101,8 @@ class _Lowering:
 
     def _add_group(self, group: Group) -> None:
         node = group.nodes[0]
-        offsets = [_view_offset(node) for node in group.nodes]
-        if None not in offsets:
-            self.placement.put_inside(group.output, node.inputs[0], offsets[0] or 0)
+        if _is_alias(group):
+            self.placement.put_inside(group.output, node.inputs[0], _view_offset(node) or 0)
         elif isinstance(node.op, If):
             self._add_branch(node, node.op)
         elif isinstance(node.op, While):

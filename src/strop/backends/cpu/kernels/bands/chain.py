@@ -108,8 +108,7 @@ def _emit_rows(
     band_rows: Index,
 ) -> None:
     first, last = stages[0].geometry, stages[-1].geometry
-    tensor: Value = stages[0].group.inputs[0]
-    source = _tensor_plane(k, k.input(tensor), image, first.y.size, first.x.size, first.channels)
+    source = _tensor_plane(k, k.input(stages[0].tensor), image, first.y.size, first.x.size, first.channels)
     result = destination.tensor
     start = k.output(result) + destination.channel
     target = _tensor_plane(k, start, image, last.y.outputs, last.x.outputs, int(result.shape[-1]))

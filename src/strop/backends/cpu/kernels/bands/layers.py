@@ -5,6 +5,7 @@ from strop.backends.cpu.kernels.bands.dense import Dense
 from strop.backends.cpu.kernels.bands.depthwise import Depthwise
 from strop.backends.cpu.kernels.bands.pooling import AveragePool, MaxPool
 from strop.backends.cpu.kernels.bands.stage import Stage, geometry_of
+from strop.backends.cpu.kernels.bands.window import WindowStage
 from strop.backends.cpu.kernels.bands.winograd import winograd_stages
 from strop.backends.cpu.kernels.codes import Storage
 from strop.backends.cpu.targets import Dot, Target
@@ -61,8 +62,10 @@ def stage_of(group: Group, target: Target) -> Stage:
     return min([*options, *winograd_stages(group, geometry, products, target)], key=cost)
 
 
-def reads_in_place(stage: Stage) -> bool:
-    """Whether a stage can read its input tensor as it is."""
+def reads_in_place(stage: Stage, is_exposed: bool) -> bool:
+    """Whether a stage can read its input tensor as it is. One that `is_exposed` may lie in a caller's array."""
     y, x = stage.geometry.y, stage.geometry.x
     is_ready = stage.storage == Storage(stage.group.inputs[0].dtype)
-    return is_ready and not (stage.overreads or y.is_padded or x.is_padded)
+    # Interleaved taps may reach whole pixels too far, which the arena's slack does not cover.
+    has_slack = not is_exposed and isinstance(stage, WindowStage) and stage.depth == 1
+    return is_ready and not ((stage.overreads and not has_slack) or y.is_padded or x.is_padded)

@@ -88,7 +88,7 @@ def _schedule(stages: Sequence[Stage], row_parts: int, channel_parts: int, machi
         total += sum(stage.cycles(few) * (many - few) / few for stage, few, many in extra) * (row_parts - 1) / row_parts
     shares = row_parts * channel_parts
     source = stages[0].geometry
-    read = typical(source.y.size) * typical(source.x.size) * source.channels * stages[0].group.inputs[0].dtype.itemsize
+    read = typical(source.y.size) * typical(source.x.size) * source.channels * stages[0].tensor.dtype.itemsize
     written = last.geometry.pixels * last.geometry.output_channels * last.group.output.dtype.itemsize
     if shares > 1 or read + written > machine.target.l2_bytes:
         total += (read / row_parts + written / shares) / _TENSOR_RATE

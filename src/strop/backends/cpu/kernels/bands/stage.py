@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from strop.backends.cpu.emit import Index, Pointer, Var
@@ -104,10 +104,12 @@ class Sink:
     def __init__(
         self, k: Kernel, group: Group, geometry: Geometry, storage: Storage, plane: Plane, image: Index
     ) -> None:
-        self.plane, self._channels = plane, geometry.output_channels
+        self.plane, self.image, self._channels = plane, image, geometry.output_channels
+        self.through = partial(Sink, k, geometry=geometry, storage=storage, plane=plane, image=image)
+        """The sink of another group into the same plane."""
         self.is_flat = columns_axis(group) == 0 and plane.channels == self._channels
         """Whether one vector may hold several pixels."""
-        self.epilogue = Epilogue(k, group, 0 if self.is_flat else None, storage)
+        self.epilogue = Epilogue(k, group, 0 if self.is_flat else None, storage, None if geometry.is_matrix else image)
         self._width = k.size(geometry.x.outputs)
         self._first_row = image * k.size(geometry.y.outputs)
 
@@ -158,6 +160,8 @@ class Stage:
 
     def __init__(self, group: Group, geometry: Geometry) -> None:
         self.group, self.geometry = group, geometry
+        self.tensor = group.inputs[0]
+        """The stored tensor that it reads, if it begins a chain."""
         self._estimates: dict[int, float] = {}
 
     @cached_property

@@ -1,0 +1,113 @@
+"""Moves of data that chains read through: they give the reference's results, and take no step of their own."""
+
+import numpy as np
+import pytest
+
+from strop.backends.cpu.kernels.kernel import Machine
+from strop.backends.cpu.lower import lower
+from strop.backends.cpu.targets import TARGETS
+from strop.ops.resize import Resize
+from tests.cpu.harness import check, every_target
+from tests.cpu.layer_cases import CHANNELS, Case
+
+MOVES = {"transpose", "concat", "slice", "pad", "resize", "map"}
+
+
+def image(case, channels=CHANNELS):
+    return case.image(channels=channels, sizes=(3, 7, 18), ranks=(2,))
+
+
+def layer(case, x):
+    return case.pick(case.pointwise, case.conv)(x)
+
+
+def squashed(case, x):
+    return case.pick(x, case.g.elementwise("hard_swish", x, out=x.encoding))
+
+
+def planar_input(case):
+    x = case.input((2, case.pick(2, 3, 4), 5, case.pick(7, 16, 70)), symbolic=1)
+    return layer(case, case.tail(case.g.transpose(squashed(case, x), (0, 2, 3, 1))))
+
+
+def joined(case):
+    x = image(case)
+    return layer(case, case.tail(case.g.concat([x, squashed(case, x), case.g.narrow(x, 3, 0, 1)], 3)))
+
+
+def enlarged(case):
+    x = image(case)
+    size = (2 * x.shape[1], 3 * x.shape[2] - 1)
+    large = case.g.apply(Resize(size, coordinates=case.pick("half_pixel", "align_corners")), x, out=x.encoding)
+    return layer(case, case.tail(case.g.narrow(large, 2, 1, size[1] - 1)))
+
+
+def strided(case):
+    x = image(case, (5, 24, 70))
+    parts = [case.g.slice(x, {1: (None, None, -1), 2: (None, None, 2), 3: (at, at + 3, 1)}) for at in (2, 0)]
+    return layer(case, case.g.concat(parts, 3))
+
+
+def depth_to_space(case):
+    g, x = case.g, image(case, (12, 48, 102))
+    n, height, width, depth = x.shape
+    moved = g.transpose(g.reshape(x, (n, height, width, 2, 3, depth // 6)), (0, 1, 3, 2, 4, 5))
+    return layer(case, g.reshape(squashed(case, moved), (n, 2 * height, 3 * width, depth // 6)))
+
+
+def sliced_shortcut(case):
+    x = image(case, (8, 24, 70))
+    half = case.g.narrow(x, 3, 3, x.shape[3] // 2)
+    return case.g.add(same_size(case, half, half.shape[3]), half, out=case.encoding())
+
+
+def padded_shortcut(case):
+    x, more = case.pointwise(image(case)), case.pick(1, 4, 40)
+    wide = case.g.pad(x, [(0, 0)] * 3 + [(0, more)])
+    return case.g.add(same_size(case, x, wide.shape[3]), wide, out=case.encoding())
+
+
+def scaled_by_image(case):
+    x = image(case)
+    gate = case.input((case.arrays[0].shape[0], 1, 1, x.shape[3]), symbolic=1)
+    return layer(case, case.g.mul(x, gate, out=case.encoding()))
+
+
+def same_size(case, x, channels):
+    taps = case.pick(1, 3)
+    return case.g.conv(x, *case.weights(x, (channels, taps, taps, x.shape[3])), padding="same", out=case.encoding())
+
+
+BUILDERS = planar_input, joined, enlarged, strided, depth_to_space, sliced_shortcut, padded_shortcut, scaled_by_image
+
+
+def drawn(build, seed):
+    case = Case([seed, *build.__name__.encode()])
+    return case.g.build(build(case)), case.arrays
+
+
+@pytest.mark.parametrize("target", list(every_target(["avx2", "avx512-vnni", "neon-dot"])))
+@pytest.mark.parametrize("build", BUILDERS)
+def test_view_matches_reference(build, target):
+    for seed in range(3):
+        check(*drawn(build, seed + 3 * list(TARGETS).index(target.name)), target, tolerance=3e-5, threads=1 + seed)
+
+
+@pytest.mark.parametrize("build", BUILDERS)
+def test_view_takes_no_step(build):
+    for seed in range(4):
+        steps = lower(drawn(build, seed)[0], Machine(TARGETS["avx2"])).steps
+        assert MOVES.isdisjoint(step.name for step in steps)
+
+
+@pytest.mark.parametrize("target", list(every_target(["avx2", "avx512-vnni"])))
+def test_callers_arrays_are_not_read_past_their_end(target):
+    case = Case(0)
+    case.kind, case.is_quantized, case.is_dynamic = "float32", False, False
+    g, x = case.g, case.input((1, 4, 4, 19))
+    shortcut = g.add(same_size(case, x, 40), g.pad(x, [(0, 0)] * 3 + [(0, 21)]))
+    shown = same_size(case, x, 21)
+    graph = g.build([shortcut, g.reshape(shown, (-1,)), *(g.pool("max", y, (2, 2), strides=2) for y in (x, shown))])
+    names = [step.name for step in lower(graph, Machine(target)).steps]
+    assert "pad" in names
+    check(graph, [np.abs(case.arrays[0])], target)
