@@ -1,8 +1,10 @@
 """Spellings found in models that PyTorch exports."""
 
+import pytest
+
 import strop
 from strop.graph.dims import symbol, typical
-from tests.onnx_format.support import check, model, normal
+from tests.onnx_format.support import assert_alike, check, model, normal, oracle
 
 
 def kinds(data):
@@ -39,3 +41,12 @@ def test_a_quotient_of_sizes_that_may_be_negative_is_known_before_the_call():
 def test_kernels_expect_several_frames_of_audio_and_the_usual_image():
     assert typical((symbol("samples") - 400) // 320 + 1) > 8
     assert typical(symbol("height") // 32) == 8
+
+
+def test_free_channels_are_settled_by_the_first_weights():
+    source = model("(float[n, channels, h, w] x) => (y) { y = Conv(x, weights) }", weights=normal(4, 3, 2, 2))
+    loaded, feeds = strop.load(source), {"x": normal(2, 3, 5, 6)}
+    assert {step.backend for step in loaded.explain()} == {"cpu"}
+    assert_alike(loaded.run(feeds).values(), oracle(source, feeds))
+    with pytest.raises(strop.StropError, match="channels"):
+        loaded(normal(2, 4, 5, 6))

@@ -84,6 +84,7 @@ def matmul_integer(
 def conv_integer(
     g: OnnxBuilder, x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None, *, window: ConvWindow
 ) -> Value:
+    x = windows.with_known_channels(g, x, w, window.group)
     x, w = windows.channels_last(g, x), windows.channels_last(g, w)
     return windows.channels_first(g, quantize.integer_conv(g, window.conv(x, w), x, w, x_zero, w_zero))
 

@@ -109,9 +109,17 @@ def channels_first(g: OnnxBuilder, x: Value) -> Value:
     return g.move_axis(x, -1, 1)
 
 
+def with_known_channels(g: OnnxBuilder, x: Value, w: Value, groups: int) -> Value:
+    """Exporters leave a picture's channels free, though the weights settle them and kernels need to know."""
+    if min(x.rank, w.rank) < 3 or not isinstance(x.shape[1], Expr):
+        return x
+    channels = same(x.shape[1], w.shape[1] * groups, "the channels of the input and of the weights")
+    return g.reshape(x, (x.shape[0], channels, *x.shape[2:]))
+
+
 @converts("Conv")
 def conv(g: OnnxBuilder, x: Value, w: Value, bias: Value | None = None, *, window: ConvWindow) -> Value:
-    x, w = channels_last(g, x), channels_last(g, w)
+    x, w = channels_last(g, with_known_channels(g, x, w, window.group)), channels_last(g, w)
     return channels_first(g, g.apply(window.conv(x, w), x, w, *filter(None, [bias])))
 
 
