@@ -80,6 +80,13 @@ def test_saturating_functions_reach_their_limits_exactly(target):
         assert result.tolist() == [-1, -1, -1, 0, 1, 1, 1]
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_gelu_keeps_its_stated_bound(target):
+    x = np.concatenate([np.float32(SPECIAL[:-3]), _samples(np.random.default_rng(0), 20_000)])
+    (actual,) = compute(_graph(["gelu"], [x]), [x], target)
+    assert np.all(np.abs(actual - NUMPY.gelu(x.astype(np.float64))) <= np.maximum(2e-6 * np.abs(x), 2e-38))
+
+
 def _edges(dtype):
     if dtype.kind == "f":
         # Dividing by the largest float gives subnormal numbers, which kernels flush and NumPy does not.

@@ -39,6 +39,11 @@ def _softplus(m: Any, x: Any) -> Any:
     return m.maximum(x, 0) + m.log1p(m.exp(-m.abs(x)))
 
 
+def gelu_by_erf(m: Any, x: Any) -> Any:
+    """The meaning of the primitive `gelu`, for backends that have no quicker way."""
+    return 0.5 * x * (1 + m.erf(x * math.sqrt(0.5)))
+
+
 def _gelu_tanh(m: Any, x: Any) -> Any:
     # (1 + tanh(u)) / 2 == sigmoid(2u)
     return x * _sigmoid(m, math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
@@ -88,7 +93,7 @@ FUNCTIONS: dict[str, Function] = {
     "hard_swish": Function(1, lambda m, x: x * _clip(m, x * (1 / 6) + 0.5, 0, 1)),
     "silu": Function(1, lambda m, x: x / (1 + m.exp(-x))),
     "softplus": Function(1, _softplus),
-    "gelu": Function(1, lambda m, x: 0.5 * x * (1 + m.erf(x * math.sqrt(0.5)))),
+    "gelu": Function(1, _primitive("gelu")),
     "gelu_tanh": Function(1, _gelu_tanh),
     "is_nan": Function(1, lambda m, x: x != x, is_predicate=True),
     "not": Function(1, lambda m, x: ~x, "bits"),

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from strop.graph import Array
+from strop.ops.functions import gelu_by_erf
 
 
 class NumpyMath:
@@ -23,6 +24,8 @@ class NumpyMath:
 
     def erf(self, x: Array) -> Array:
         return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), x.dtype)
+
+    gelu = gelu_by_erf
 
     def divide(self, x: Array, y: Array) -> Array:
         """Integers are truncated towards zero; a zero divisor gives 0, and the smallest over -1 wraps."""

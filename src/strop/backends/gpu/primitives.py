@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from strop.backends.gpu.language import BOOL, Code, Var
+from strop.ops.functions import gelu_by_erf
 
 
 class OpenclMath:
@@ -30,6 +31,8 @@ class OpenclMath:
 
     def abs(self, x: Var) -> Var:
         return self.k.call("fabs", x) if self.is_float(x) else self.where(x < 0, -x, x)
+
+    gelu = gelu_by_erf
 
     def maximum(self, x: Var, y: Any) -> Var:
         """NaN wins, which it does not in `fmax`."""

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from strop.backends.cpu.emit.emitter import Emitter
-from strop.backends.cpu.emit.transcendental import APPROXIMATIONS
+from strop.backends.cpu.emit.transcendental import APPROXIMATIONS, gelu
 from strop.backends.cpu.emit.values import Var
 
 
@@ -34,6 +34,11 @@ class VectorMath:
         if operands[0].dtype != np.float32:
             raise NotImplementedError(f"there is no kernel for {name} of {operands[0].dtype}")
         return APPROXIMATIONS[name].emit(self, *self.k.alike(*operands))
+
+    def gelu(self, x: Var) -> Var:
+        if x.dtype != np.float32:
+            raise NotImplementedError(f"there is no kernel for gelu of {x.dtype}")
+        return gelu(self, x)
 
     def is_float(self, x: Var) -> bool:
         return x.is_float

@@ -36,6 +36,15 @@ _ERF = (
     (1.128379148, 0.1896681708, 0.05266826292, 0.00373840475, 0.0002850636799, 2.066464841e-06),
     (1.0, 0.5014218212, 0.1138195168, 0.01491439389, 0.001157390729, 3.827001146e-05),
 )
+_NORMAL_TAIL = (
+    1.044273822,
+    0.05207397803,
+    0.02208370465,
+    0.003409289763,
+    5.127286227e-5,
+    4.667142815e-5,
+    6.21665277e-6,
+)
 # The first 200 bits of 2 / pi, in pieces whose products with a float32 are exact in float64.
 _TWO_OVER_PI_BITS = 0xA2F9836E4E441529FC2757D1F534DDC0DB6295993C439041FE
 _TWO_OVER_PI = [(_TWO_OVER_PI_BITS >> 200 - end & 2**28 - 1) * 2.0**-end for end in range(28, 200, 28)]
@@ -141,6 +150,15 @@ def tanh(m: VectorMath, x: Var) -> Var:
 @_within_ulps(7)
 def erf(m: VectorMath, x: Var) -> Var:
     return _saturating(m, x, 4.2, *_ERF)
+
+
+def gelu(m: VectorMath, x: Var) -> Var:
+    """Within `2e-6 * abs(x)`. The normal distribution's tail is a polynomial to the power of -16."""
+    size = m.abs(m.minimum(x, 30))
+    power = _polynomial(size, _NORMAL_TAIL)
+    for _ in range(4):
+        power = power * power
+    return m.maximum(x, 0) - size / power
 
 
 def _quarter_turns(m: VectorMath, x: Var) -> tuple[Var, Var]:
