@@ -14,6 +14,8 @@ from strop.examples import EXAMPLES
 from strop.graph import InputError
 from strop.tools.batch import batch
 from strop.tools.images import Preprocessing
+from strop.tools.outputs import npz_pieces
+from strop.tools.workers import in_parallel
 from tests.cli.support import strop_command, strop_json
 from tests.support import require
 
@@ -48,6 +50,24 @@ def test_results_agree_with_onnx_runtime():
     assert results.keys() == inputs.keys()
     for name, array in inputs.items():
         np.testing.assert_allclose(results[name]["probabilities"], oracle.run(None, {"picture": array})[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("comment", [b"", b"a remark"])
+def test_numpy_reads_the_archives(comment):
+    arrays = {"a/\xe9:0": np.arange(6).reshape(2, 3).T, "none": np.zeros((0, 2), bool), "file": np.array(1.5, ">f2")}
+    Path("all.npz").write_bytes(b"".join(npz_pieces(arrays, comment)))
+    with np.load("all.npz") as archive:
+        assert (list(archive), archive.zip.comment, archive.zip.testzip()) == (list(arrays), comment, None)
+        for name, array in arrays.items():
+            np.testing.assert_array_equal(archive[name], array, strict=True)
+
+
+def test_workers_keep_few_large_results_waiting_and_pass_on_their_errors():
+    started = []
+    results = in_parallel(lambda item: started.append(item) or item, range(40), 2, lambda _: 2**30)
+    assert max(len(started) - taken for taken, _ in enumerate(results)) <= 8 and sorted(started) == list(range(40))
+    with pytest.raises(ZeroDivisionError):
+        list(in_parallel(lambda item: 1 / item, [1, 0, 2], 2, lambda _: 0))
 
 
 def test_bad_files_are_reported_and_stop_nothing():

@@ -6,18 +6,16 @@ own journal: a run that is killed and started again computes exactly what is mis
 
 import hashlib
 import json
+import os
 import shutil
 import threading
-import uuid
 import zipfile
-from collections import deque
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,13 +24,15 @@ from strop.backends.cpu.native.system import default_threads
 from strop.formats.source import is_hub_address, locate
 from strop.graph import InputError, StropError
 from strop.tools.images import Preprocessing
-from strop.tools.inputs import InputReader, list_samples
-from strop.tools.outputs import npz_bytes
+from strop.tools.inputs import InputReader, sample_paths
+from strop.tools.outputs import Pieces, npz_pieces
+from strop.tools.workers import in_parallel
 
 JOB_FILE = "job.json"
 PARTIAL_FOLDER = ".partial"
 # Options that change how fast the results come, and not what they are.
 _SPEED_ONLY = ("cache", "threads")
+_LARGEST_JOINED = 2**16
 
 
 @dataclass(frozen=True)
@@ -56,13 +56,16 @@ class Job:
         return json.loads(json.dumps(described, default=str))
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """One input's results as the bytes of an .npz, or why there are none."""
+class Outcome(NamedTuple):
+    """One input's results, with the state of the file that they came from, or why there are none."""
 
     name: str
-    data: bytes = b""
+    results: Mapping[str, np.ndarray]
+    stamp: bytes = b""
     error: str = ""
+
+    def size(self) -> int:
+        return sum([array.nbytes for array in self.results.values()])
 
 
 @dataclass
@@ -88,16 +91,16 @@ class BatchReport:
                     yield name, dict(archive)
 
 
-def _stamp(path: Path) -> bytes:
-    status = path.stat()
-    return f"input of {status.st_size} bytes, modified at {status.st_mtime_ns}".encode()
+def _stamp(path: str) -> bytes:
+    status = os.stat(path)
+    return b"input of %d bytes, modified at %d" % (status.st_size, status.st_mtime_ns)
 
 
 class Runner:
     """A loaded model that turns input files into outcomes, for any number of threads at once."""
 
     def __init__(self, job: Job, threads: int) -> None:
-        self.folder = job.folder
+        self.folder = str(job.folder)
         self.model = strop.load(job.model, **{**job.options, "threads": threads})
         self.reader = InputReader(self.model.inputs, job.preprocessing, {**self.model.metadata, **job.metadata})
         self.own = threading.local()
@@ -105,31 +108,34 @@ class Runner:
     def __call__(self, name: str) -> Outcome:
         if not hasattr(self.own, "stream"):
             self.own.stream = self.model.stream()
-        self.own.stream.reset()  # No file's results may depend on which came before it.
+        stream, path = self.own.stream, f"{self.folder}/{name}"
+        stream.reset()  # No file's results may depend on which came before it.
         try:
-            stamp = _stamp(self.folder / name)
-            return Outcome(name, npz_bytes(self.own.stream.run(self.reader.read(self.folder / name)), stamp))
+            stamp = _stamp(path)
+            return Outcome(name, stream.run(self.reader.read(Path(path))), stamp)
         except (StropError, OSError, MemoryError) as error:
-            return Outcome(name, error=str(error) or "out of memory")
+            return Outcome(name, {}, error=str(error) or "out of memory")
 
 
-def _run_here(runner: Runner, names: Sequence[str], workers: int) -> Generator[Outcome, None, None]:
-    """Each worker decodes and runs a file of its own, which scales better than sharing one among them."""
-    with ThreadPoolExecutor(workers) as pool:
-        waiting: deque[Future[Outcome]] = deque()
-        for name in names:
-            waiting.append(pool.submit(runner, name))
-            if len(waiting) > 2 * workers:
-                yield waiting.popleft().result()
-        yield from (future.result() for future in waiting)
-
-
-def _write(output: Path, path: Path, data: bytes) -> None:
-    partial = output / PARTIAL_FOLDER / uuid.uuid4().hex
-    for folder in (partial.parent, path.parent):
-        folder.mkdir(parents=True, exist_ok=True)
-    partial.write_bytes(data)
-    partial.replace(path)
+def _write(output: str, name: str, pieces: Pieces) -> None:
+    """A file appears whole or not at all. This uses the fewest system calls, since they outlast a small model."""
+    partial, path = f"{output}/{PARTIAL_FOLDER}/{os.getpid()}-{threading.get_ident()}", f"{output}/{name}"
+    try:
+        file = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+    except FileNotFoundError:
+        os.makedirs(os.path.dirname(partial), exist_ok=True)
+        file = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+    try:
+        for piece in pieces if sum(map(len, pieces)) > _LARGEST_JOINED else [b"".join(pieces)]:
+            while piece:
+                piece = piece[os.write(file, piece) :]
+    finally:
+        os.close(file)
+    try:
+        os.replace(partial, path)
+    except FileNotFoundError:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        os.replace(partial, path)
 
 
 def _claim(output: Path, identity: Mapping[str, Any]) -> None:
@@ -138,7 +144,7 @@ def _claim(output: Path, identity: Mapping[str, Any]) -> None:
     if not record.exists():
         if output.exists() and any(path.name != PARTIAL_FOLDER for path in output.iterdir()):
             raise InputError(f"{output} holds other files: name a new or empty folder for the results")
-        _write(output, record, json.dumps(identity, indent=1).encode())
+        _write(str(output), JOB_FILE, [json.dumps(identity, indent=1).encode()])
         return
     try:
         earlier = dict(json.loads(record.read_bytes()))
@@ -151,7 +157,9 @@ def _claim(output: Path, identity: Mapping[str, Any]) -> None:
         )
 
 
-def _is_done(source: Path, result: Path) -> bool:
+def _is_done(source: str, result: str) -> bool:
+    if not os.access(result, os.F_OK):  # Several times as quick as failing to open it.
+        return False
     try:
         with zipfile.ZipFile(result) as archive:
             return archive.comment == _stamp(source)
@@ -180,7 +188,8 @@ def batch(
     resolved = output.resolve()
     if folder.is_relative_to(resolved):
         raise InputError(f"{output} holds the inputs: name a folder of its own for the results")
-    names = [path.relative_to(folder).as_posix() for path in list_samples(samples) if not path.is_relative_to(resolved)]
+    inside, own = os.path.join(folder, ""), os.path.join(resolved, "")
+    names = [path.removeprefix(inside) for path in sample_paths(samples) if not path.startswith(own)]
     address = str(model) if is_hub_address(str(model)) else str(locate(model))
     job = Job(address, folder, preprocessing or Preprocessing(), metadata or {}, options)
     threads = options.get("threads") or default_threads()
@@ -189,7 +198,7 @@ def batch(
     _claim(output, job.identity(runner.model.metadata.get("files", ())))
 
     report = BatchReport(output, names)
-    pending = [name for name in names if not _is_done(folder / name, report.path(name))]
+    pending = [name for name in names if not _is_done(inside + name, f"{own}{name}.npz")]
     report.kept = len(names) - len(pending)
     progress(report.kept, len(names))
     if ray and pending:
@@ -197,14 +206,15 @@ def batch(
 
         outcomes = run_on_ray(job, pending, ray)
     else:
-        outcomes = _run_here(runner, pending, workers)
+        # Each worker decodes and runs a file of its own, which scales better than sharing one among them.
+        outcomes = in_parallel(runner, pending, workers, Outcome.size)
     with closing(outcomes):
         for outcome in outcomes:
             if outcome.error:
                 report.failed[outcome.name] = outcome.error
                 report.path(outcome.name).unlink(missing_ok=True)  # It would be from an earlier state of the file.
             else:
-                _write(output, report.path(outcome.name), outcome.data)
+                _write(own, f"{outcome.name}.npz", npz_pieces(outcome.results, outcome.stamp))
                 report.computed += 1
             progress(report.kept + report.computed + len(report.failed), len(names))
     shutil.rmtree(output / PARTIAL_FOLDER, ignore_errors=True)

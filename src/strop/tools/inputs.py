@@ -30,23 +30,27 @@ _SEPARATORS = re.compile(r"""[\s,;:|\[\]"']+""")
 _COMMA_BETWEEN_DIGITS = re.compile(r"\d{1,9},\d{1,9}")
 
 
-def list_samples(source: str | PathLike[str]) -> list[Path]:
+def sample_paths(source: str | PathLike[str]) -> list[str]:
     """The pictures, .npy and .npz files in and below a folder, sorted, without hidden ones; or the one file named."""
     source = Path(source)
     if source.is_file():
-        return [source]
+        return [str(source)]
 
     def fail(error: OSError) -> None:
         raise InputError(f"cannot list {error.filename}: {error.strerror}") from error
 
-    found = []
+    found, suffixes = [], tuple(SAMPLE_SUFFIXES)
     for folder, subfolders, files in os.walk(source, onerror=fail):
         subfolders[:] = [name for name in subfolders if not name.startswith(".")]
-        paths = (Path(folder, name) for name in files if not name.startswith("."))
-        found += [path for path in paths if path.suffix.lower() in SAMPLE_SUFFIXES]
+        inside = os.path.join(folder, "")
+        found += [inside + name for name in files if not name.startswith(".") and name.lower().endswith(suffixes)]
     if not found:
         raise InputError(f"{source} holds no pictures, .npy or .npz files")
-    return sorted(found)
+    return sorted(found, key=lambda path: path.split(os.sep))
+
+
+def list_samples(source: str | PathLike[str]) -> list[Path]:
+    return list(map(Path, sample_paths(source)))
 
 
 def read_numbers(path: str | PathLike[str], dtype: DTypeLike) -> np.ndarray:

@@ -5,7 +5,9 @@ from collections.abc import Iterable, Sequence
 
 def printable(text: object) -> str:
     """Text with its control characters spelled out, so that it cannot steer the terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
+    if (text := str(text)).isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def table_text(header: Sequence[str] | None, rows: Iterable[Sequence[object]], align: str = "") -> str:

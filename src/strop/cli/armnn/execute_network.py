@@ -172,12 +172,12 @@ def command(
     feeds, destinations = data.feeds(model), _sets(data.destinations, model.outputs, "--write-outputs-to-file")
     references = _sets(expected, model.outputs, "--compare-output")
     other = network.optimize(blueprint, rival).model if rival else None
-    profiler = IProfiler()
+    profiler, is_shown = IProfiler(), not data.is_quiet or destinations or other or references
     for turn in range(max(iterations, len(feeds))):
         start, given = perf_counter(), feeds[turn % len(feeds)]
         results = profiler.run(model, given) if profile else model.run(given)
         milliseconds = (perf_counter() - start) * 1e3
-        arrays = data.shown(model, results)
+        arrays = data.shown(model, results) if is_shown or turn == 0 else {}  # The first checks the types.
         _report(arrays, data, destinations[turn % len(destinations)] if destinations else ())
         if other:
             _compare(arrays, list(data.shown(other, other.run(given)).values()))
