@@ -31,6 +31,7 @@ class Case:
     body: str
     inputs: Mapping[str, Shape | np.ndarray]
     constants: Mapping[str, Shape | np.ndarray] = field(default_factory=dict)
+    opset: int = 23
 
     @property
     def name(self) -> str:
@@ -39,7 +40,8 @@ class Case:
 
     def save(self, path: Path) -> dict[str, np.ndarray]:
         """Write the model, and give inputs for it."""
-        model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 23]> kernel () => (y) {{ {self.body} }}')
+        head = f'<ir_version: 10, opset_import: ["": {self.opset}]>'
+        model = onnx.parser.parse_model(f"{head} kernel () => (y) {{ {self.body} }}")
         feeds = _arrays(self.inputs)
         for name, array in feeds.items():
             dtype = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
@@ -165,6 +167,123 @@ def _products() -> Iterator[Case]:
         yield Case("max pool", "y = MaxPool<kernel_shape=[3,3], strides=[2,2]>(x)", x)
 
 
+def _selections() -> Iterator[Case]:
+    """Results whose size depends on data, and sorting."""
+    for shape in ((8, 128), (1024, 1024), (3001, 3)):
+        for share, kind in ((0.01, "sparse"), (0.5, "dense")):
+            mask = _RNG.random(shape) < share
+            yield Case(f"nonzero {kind}", "y = NonZero(x)", {"x": mask})
+            yield Case(f"compress {kind}", "y = Compress(x, keep)", {"x": shape, "keep": mask.ravel()})
+    for count in (100, 100_000, 3001):
+        numbers = _RNG.integers(0, count // 3, count)
+        yield Case("unique", "y, firsts, numbers, counts = Unique(x)", {"x": numbers})
+        yield Case("sort", "y, at = TopK(x, k)", {"x": (count,)}, {"k": np.array([count])})
+        yield Case("sort int64", "y, at = TopK(x, k)", {"x": numbers}, {"k": np.array([count])})
+        yield Case("top tenth", "y, at = TopK(x, k)", {"x": (count,)}, {"k": np.array([count // 10])})
+    for shape in ((64, 8), (1024, 1024), (131, 257)):
+        yield Case("top k columns", "y, at = TopK<axis=0>(x, k)", {"x": shape}, {"k": np.array([5])})
+        yield Case("top 1", "y, at = TopK(x, k)", {"x": shape}, {"k": np.array([1])})
+    limits = {"most": np.array([100]), "overlap": _floats(0.5), "least": _floats(0.25)}
+    for classes, count in ((1, 100), (80, 8400), (3, 1917)):
+        corners = _RNG.random((1, count, 2), np.float32) * 600
+        boxes = np.concatenate([corners, corners + 20 + _RNG.random((1, count, 2), np.float32) * 100], 2)
+        inputs = {"scores": _RNG.random((1, classes, count), np.float32) ** (4 * classes) / 2, "boxes": boxes}
+        body = """found = NonMaxSuppression(boxes, scores, most, overlap, least)
+            at = Gather<axis=1>(found, last) y = Gather<axis=1>(boxes, at)"""
+        yield Case("detections", body, inputs, {**limits, "last": np.array(2)})
+
+
+def _indexed() -> Iterator[Case]:
+    for shape in ((8, 128), (1024, 1024), (3001, 3)):
+        x, (rows, columns) = {"x": shape}, shape
+        yield Case("gather columns", "y = Gather<axis=1>(x, at)", {**x, "at": _RNG.integers(0, columns, columns)})
+        for axis, along in ((1, "rows"), (0, "columns")):
+            at = _RNG.permuted(np.indices(shape)[axis], axis=axis)
+            yield Case(f"gather in {along}", f"y = GatherElements<axis={axis}>(x, at)", {**x, "at": at})
+            for reduction in ("none", "add"):
+                body = f'y = ScatterElements<axis={axis}, reduction="{reduction}">(x, at, z)'
+                yield Case(f"scatter {reduction} in {along}", body, {**x, "at": at, "z": shape})
+        points = np.stack(np.unravel_index(_RNG.permutation(rows * columns)[: rows * columns // 4], shape), 1)
+        for at, kind, part in ((points, "points", ()), (_RNG.permutation(rows)[: rows // 2, None], "rows", (columns,))):
+            yield Case(f"gather {kind} by ND", "y = GatherND(x, at)", {**x, "at": at})
+            yield Case(f"scatter {kind} by ND", "y = ScatterND(x, at, z)", {**x, "at": at, "z": (len(at), *part)})
+        yield Case("cumsum columns", "y = CumSum(x, axis)", x, {"axis": np.array(0)})
+        yield Case("cumsum int64", "y = CumSum(x, axis)", {"x": _RNG.integers(0, 2, shape)}, {"axis": np.array(1)})
+        hot = {"depth": np.array(columns), "values": _floats(0, 1)}
+        yield Case(f"one hot {columns} of", "y = OneHot(x, depth, values)", {"x": _RNG.integers(0, columns, rows)}, hot)
+        lengths = {"lengths": _RNG.integers(1, rows, columns)}
+        yield Case("reverse sequence", "y = ReverseSequence(x, lengths)", {"x": (*shape, 4), **lengths})
+        yield Case("triangle", "y = Trilu(x)", x)
+
+
+def _other_maps() -> Iterator[Case]:
+    for shape in ((8, 128), (1024, 1024), (3001, 3)):
+        x, whole = {"x": shape}, _RNG.integers(1, 1000, shape)
+        yield Case("where", "y = Where(mask, x, z)", {"mask": _RNG.random(shape) < 0.5, **x, "z": shape})
+        for name, code in (("float16", 10), ("int64", 7), ("bool", 9), ("float64", 11)):
+            yield Case(f"cast to {name}", f"y = Cast<to={code}>(x)", x)
+        yield Case("cast from int64", "y = Cast<to=1>(x)", {"x": whole})
+        yield Case("cast from uint8", "y = Cast<to=1>(x)", {"x": whole.astype(np.uint8)})
+        for function in ("Div", "Mod", "Mul", "Equal"):
+            yield Case(f"{function.lower()} int64", f"y = {function}(x, z)", {"x": whole * 77, "z": whole[::-1].copy()})
+        positive = {"x": whole.astype(np.float32) / 100}
+        yield Case("pow", "y = Pow(x, z)", {**positive, "z": shape})
+        for function in ("Log", "Sqrt", "Erf", "Softplus", "Mish", "Round", "Elu", "Atan"):
+            yield Case(function.lower(), f"y = {function}(x)", positive)
+        yield Case("exp float64", "y = Exp(x)", {"x": whole / 100})
+        yield Case("tile", "y = Tile(x, times)", x, {"times": np.array([2, 3])})
+        yield Case("expand", "y = Expand(x, shape)", {"x": (shape[0], 1, shape[1])}, {"shape": np.array([1, 4, 1])})
+        yield Case("expand last", "y = Expand(x, shape)", {"x": (*shape, 1)}, {"shape": np.array([2])})
+        yield Case("pad reflect", 'y = Pad<mode="reflect">(x, pads)', x, {"pads": np.array([2] * 4)})
+        cuts = {name: np.array([n]) for name, n in (("starts", -1), ("ends", -9999), ("axes", 1), ("steps", -1))}
+        yield Case("flip", "y = Slice(x, starts, ends, axes, steps)", x, cuts)
+        for function in ("Sum", "Prod", "L2", "LogSumExp"):
+            yield Case(f"{function.lower()} of all", f"y = Reduce{function}(x)", x)
+        yield Case("log softmax", "y = LogSoftmax(x)", x)
+        yield Case("hardmax", "y = Hardmax(x)", x)
+        yield Case("dynamic quantize", "y, scale, zero = DynamicQuantizeLinear(x)", x)
+
+
+def _sampled() -> Iterator[Case]:
+    for shape, regions in (((1, 16, 8, 8), 2), ((1, 256, 50, 68), 100), ((2, 3, 225, 223), 11)):
+        x, (batch, _, height, width) = {"x": shape}, shape
+        grid = _RNG.uniform(-1, 1, (batch, height, width, 2)).astype(np.float32)
+        for mode in ("nearest", "linear", "cubic"):
+            yield Case(f"grid sample {mode}", f'y = GridSample<mode="{mode}">(x, grid)', {**x, "grid": grid})
+        corners = np.sort(_RNG.random((regions, 2, 2), np.float32) * _floats(width, height), 1).reshape(-1, 4)
+        images = _RNG.integers(0, batch, regions)
+        for samples in (0, 2):
+            body = f"y = RoiAlign<output_height=7, output_width=7, sampling_ratio={samples}>(x, regions, images)"
+            yield Case(f"roi align {samples}", body, {**x, "regions": corners, "images": images}, opset=21)
+        labelled = np.hstack([images[:, None].astype(np.float32), corners])
+        yield Case("roi pool", "y = MaxRoiPool<pooled_shape=[7,7]>(x, regions)", {**x, "regions": labelled}, opset=21)
+        yield Case("resize cubic", 'y = Resize<mode="cubic">(x, "", scales)', x, {"scales": _floats(1, 1, 2, 2)})
+        yield Case("pool with indices", "z, y = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x)", x)
+        yield Case("average pool", "y = AveragePool<kernel_shape=[3,3], pads=[1,1,1,1]>(x)", x)
+        yield Case("global pool", "y = GlobalAveragePool(x)", x)
+        yield Case("transposed conv", "y = ConvTranspose<strides=[2,2]>(x, w)", x, {"w": (shape[1], 16, 4, 4)})
+
+
+def _signals() -> Iterator[Case]:
+    for samples, frame in ((1024, 256), (160_000, 512), (16_001, 400)):
+        constants = {"step": np.array(frame // 4), "window": np.hanning(frame).astype(np.float32)}
+        yield Case("stft", "y = STFT(x, step, window)", {"x": (1, samples, 1)}, constants)
+    for shape in ((1, 64, 2), (1, 65536, 2), (64, 1024, 2), (3, 1031, 2)):
+        yield Case("fft complex", "y = DFT(x)", {"x": shape})
+    for batch, rows, depth in ((2, 8, 16), (12, 256, 64), (3, 77, 41)):
+        pair = dict.fromkeys("xz", (batch, rows, depth))
+        for name, equation in (("scores", "bik,bjk->bij"), ("dots", "bik,bik->bi"), ("sum", "bik,bjk->ij")):
+            yield Case(f"einsum {name}", f'y = Einsum<equation="{equation}">(x, z)', pair)
+        yield Case("einsum outer", 'y = Einsum<equation="bi,bj->bij">(x, z)', {"x": (batch, rows), "z": (batch, depth)})
+        yield Case("determinant", "y = Det(x)", {"x": (batch * rows, 3, 3)})
+
+
+_GROUPS = (
+    *(_pointwise, _other_maps, _moves, _indexed, _selections, _rows),
+    *(_between_convolutions, _sampled, _sequences, _signals, _products),
+)
+
+
 def _best_seconds(call: Call, budget: float) -> float:
     best, deadline = math.inf, time.perf_counter() + budget
     while (start := time.perf_counter()) < deadline:
@@ -179,7 +298,7 @@ def race(case: Case, options: Options, budget: float) -> Sequence[float]:
         feeds = case.save(path := Path(folder, "kernel.onnx"))
         calls = [ENGINES[engine].load(path, options)(feeds) for engine in ("strop", "onnxruntime")]
     ours, theirs = (outputs_of(call)[0] for call in calls)
-    np.testing.assert_allclose(ours, theirs, atol=2e-4 * np.abs(theirs).max(), err_msg=case.name)
+    np.testing.assert_allclose(ours, theirs, atol=2e-4 * np.abs(theirs).max(initial=0), err_msg=case.name)
     turns = [[_best_seconds(call, budget / _TURNS) for call in calls] for _ in range(_TURNS)]
     return np.min(turns, 0).tolist()
 
@@ -190,11 +309,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=0.2, help="how long to time each engine on each case")
     arguments = parser.parse_args()
-    cases = [
-        case
-        for family in (_pointwise, _moves, _rows, _between_convolutions, _sequences, _products)
-        for case in family()
-    ]
+    cases = [case for group in _GROUPS for case in group()]
     ratios = []
     print(f"{'case':38}{'Strop us':>10}{'ORT us':>10}{'ratio':>7}")
     for case in sorted(cases, key=lambda case: case.family):

@@ -10,10 +10,20 @@ from strop.graph.dims import evaluate
 from strop.ops import Builder
 from strop.ops.attention import attention
 from strop.ops.detection import SuppressBoxes, suppress_boxes
-from strop.ops.indexing import Cumulative, GatherElements, GatherND, ScatterElements, ScatterND, TopK
+from strop.ops.indexing import (
+    CountNonZero,
+    Cumulative,
+    FindNonZero,
+    GatherElements,
+    GatherND,
+    ScatterElements,
+    ScatterND,
+    TopK,
+)
 from strop.ops.random import Random
 from strop.ops.recurrent import RELU, TANH, Activation, Gru, Lstm, Rnn
 from strop.ops.resize import COORDINATES, ROUNDINGS, Resize, resize
+from strop.ops.sampling import RoiAlign, RoiPool
 from strop.ops.signal import fft
 from tests.support import random_array
 
@@ -230,12 +240,31 @@ def _cumulative(case):
 
 
 def _top_k(case):
-    x = case.tensor((*REAL, "int8", "int32", "uint32"))
-    if x.dtype == np.float32:
+    x = case.tensor((*REAL, *PLAIN, "uint64"), (1, 1, 2, 2, 3))
+    if x.dtype in (np.float32, np.float64):
         case.arrays[0] = np.where(case.rng.random(case.sizes(x)) < 0.05, np.float32("nan"), case.arrays[0].round(1))
     axis = case.axes(x)[-1]
-    count = case.pick(1, x.shape[axis], (x.shape[axis] + 2) // 3)
+    count = case.pick(1, x.shape[axis], (x.shape[axis] + 2) // 3, (x.shape[axis] + 19) // 20)
     return case.g.apply_all(TopK(axis, count, case.pick(True, False)), [x], [case.pick(x.encoding, None)])
+
+
+def _nonzero(case):
+    x = case.tensor(("float32", "bool", *PLAIN))
+    case.arrays[0] = case.arrays[0] * (case.rng.random(case.sizes(x)) < case.pick(0.01, 0.5, 1))
+    count = int(np.count_nonzero(case.arrays[0]))
+    return [case.g.apply(CountNonZero(), x), case.g.apply(FindNonZero(count), x)]
+
+
+def _regions(case):
+    case.kind, count = case.pick(*REAL), case.pick(1, 2, 7)
+    batch, height, width = case.pick(1, 2), case.pick(1, 5, 12), case.pick(1, 4, 17)
+    x = case.input([batch, height, width, case.pick(1, 3, 16, 37, 150)])
+    corners = case.given(case.rng.uniform(-3, 15, (count, 4)).astype(np.float32), fixed=1)
+    size, case.steps = (case.pick(1, 2, 3), case.pick(1, 4)), 1
+    aligning = RoiAlign(size, case.pick("avg", "max"), case.pick(0, 0, 1, 2), case.pick(False, True))
+    return case.g.apply(
+        case.pick(aligning, aligning, RoiPool(size)), x, corners, case.indices([count], batch), out=case.out(x)
+    )
 
 
 def _attention(case):
@@ -306,7 +335,7 @@ def _fourier(case):
 
 
 def _suppress(case):
-    batch, count = case.pick(1, 2), case.pick(1, 7, 8, 9, 150)
+    batch, count = case.pick(1, 2), case.pick(1, 7, 8, 9, 150, 1100)
     boxes = case.given(case.rng.random((batch, count, 4), np.float32), fixed=1)
     scores = case.given(case.rng.random((batch, case.pick(1, 3), count), np.float32).round(1))
     op = SuppressBoxes(case.pick(1, 5, 200), case.pick(False, True), case.pick(False, True))
@@ -317,7 +346,8 @@ FAMILIES = {
     family.__name__[1:]: family
     for family in (
         *(_chain, _transpose, _slice, _broadcast, _concat, _pad, _sources, _reduce, _arg_reduce, _softmax, _normalize),
-        *(_resize, _gather, _scatter, _cumulative, _top_k, _attention, _recurrent, _fourier, _suppress),
+        *(_resize, _gather, _scatter, _cumulative, _top_k, _nonzero, _regions),
+        *(_attention, _recurrent, _fourier, _suppress),
     )
 }
 

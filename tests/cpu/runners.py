@@ -13,6 +13,7 @@ import shutil
 import subprocess
 import tempfile
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -20,12 +21,13 @@ import numpy as np
 from strop.backends.cpu.kernels.kernel import Machine
 from strop.backends.cpu.lower import lower
 from strop.backends.cpu.native import codegen, system
-from strop.backends.cpu.native.build import layout_of, weights_of
+from strop.backends.cpu.native.build import weights_of
 from strop.backends.cpu.native.executor import executor_routines
 from strop.backends.cpu.native.image import Library
 from strop.backends.cpu.native.linker import link
 from strop.backends.cpu.native.records import Row, Table
 from strop.backends.cpu.native.routine import routines_text
+from strop.backends.cpu.native.tabulate import layout_of
 from strop.backends.cpu.program import ALIGNMENT
 from strop.backends.cpu.targets import TARGETS
 from strop.backends.cpu.targets.catalog import runs_here
@@ -84,7 +86,7 @@ class _Apart:
     buffers: tuple
 
     def place(self, sizes):
-        ends = np.cumsum([0, *(size + -size % ALIGNMENT + _BAND for size in sizes)]).tolist()
+        ends = [0, *accumulate((size + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT + _BAND for size in sizes)]
         return ends[:-1], ends[-1]
 
 
@@ -92,7 +94,8 @@ def run_program(program, sources, bindings=None, states=0):
     """The program's outputs. A kernel's error raises `RunError`, and a broken contract `AssertionError`."""
     bindings = bindings or {}
     plan = _Apart(program.arena.buffers)
-    table = layout_of(replace(program, arena=plan), states).bind(bindings, 1)
+    layout = layout_of(replace(program, arena=plan), states, 1)
+    table = layout.bind([bindings[symbol] for symbol in layout.formulas.symbols])
     sizes = [evaluate(buffer.size, bindings) for buffer in plan.buffers]
     shapes = [tuple(evaluate(dim, bindings) for dim in tensor.shape) for tensor in program.outputs]
     may_change = np.zeros(table[Table.ARENA_BYTES], bool)

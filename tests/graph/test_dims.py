@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from strop.graph import ModelError, Undecided, symbol
 from strop.graph.conditions import at_least, broadcast, recording, same
 from strop.graph.dims import bounds, ceil_div, evaluate, maximum, minimum, substitute
+from strop.graph.formulas import Recorder
 
 a, b = symbol("a"), symbol("b")
 # Symbolic, then plain. Divisors are made positive, as those of sizes are.
@@ -49,6 +50,14 @@ def test_expressions_evaluate_like_integers_and_stay_within_their_bounds(tree, s
     assert evaluate(substitute(expression, {"a": sizes["a"]}), sizes) == expected
     low, high = bounds(expression)
     assert low <= expected <= high
+
+
+@given(st.lists(trees, max_size=4), bindings)
+def test_formulas_give_each_expression_its_value(forest, sizes):
+    recorder = Recorder()
+    places = [recorder.place(recorder.number(symbolic(tree))) for tree in forest]
+    registers = recorder.formulas.run(sizes[name] for name in recorder.formulas.symbols)
+    assert [registers[place] for place in places] == [value_of(tree, sizes, 1) for tree in forest]
 
 
 @given(trees, trees, trees)

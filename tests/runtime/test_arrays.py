@@ -72,6 +72,22 @@ def test_out_takes_any_writable_buffer_even_the_input(model):
     assert strided.tolist() == x.tolist() == (2 * X + 1).tolist()
 
 
+@pytest.mark.parametrize("starts", [(0, 6, 12), (0, 0, 6), (3, 0, 12), (0, 12, 5), (6, 0, None), (6, None, 0)])
+def test_out_is_right_wherever_the_buffers_lie(starts):
+    g = strop.Builder()
+    x = g.input("x", [6])
+    flipped = g.gather(x, g.constant(np.arange(6)[::-1]))
+    model = strop.compile(g.build({"flipped": flipped, "sum": g.add(flipped, x)}))
+    for _ in range(2):  # The second call knows the shapes.
+        memory = np.arange(18, dtype=np.float32) ** 2
+        given, *buffers = (None if start is None else memory[start : start + 6] for start in starts)
+        out = {name: buffer for name, buffer in zip(("flipped", "sum"), buffers, strict=True) if buffer is not None}
+        expected = {"flipped": given[::-1].tolist(), "sum": (given[::-1] + given).tolist()}
+        results = model.run({"x": given}, out=out)
+        assert {name: array.tolist() for name, array in results.items()} == expected
+        assert all(results[name] is out[name] for name in out)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -93,8 +109,10 @@ def test_out_takes_any_writable_buffer_even_the_input(model):
     ],
 )
 def test_an_error_names_what_was_received_and_what_would_work(model, call, message):
-    with pytest.raises(InputError, match=re.escape(message)):
-        call(model)
+    for _ in range(2):  # The second time, the shortcuts know the right shapes.
+        with pytest.raises(InputError, match=re.escape(message)):
+            call(model)
+        model(X)
 
 
 @pytest.mark.parametrize("shape", [(1, 3, 4, 5), (3, 4, 5)])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from strop.graph import Array, Bindings, Dim, Graph, Node
 
@@ -52,16 +52,29 @@ class Timed(Protocol):
         ...
 
 
+def _decline(*arguments: Any) -> None:
+    return None
+
+
+class Shortcuts(NamedTuple):
+    """Functions with the results of `Model.__call__` and `Model.run`.
+
+    They return None unless the arrays are contiguous, of the right dtypes, and of shapes that were learnt.
+    """
+
+    in_order: Callable[..., Any] = _decline
+    """Takes `(*inputs, *states)`."""
+    by_name: Callable[..., Any] = _decline
+    """Takes `(feeds, *states)`."""
+    into: Callable[..., Any] = _decline
+    """Takes `(feeds, out, *states)`. It also declines buffers that overlap other arrays."""
+
+
 @runtime_checkable
 class Direct(Protocol):
     """An executable that can take a whole call, with no Python between the caller and its code."""
 
-    def shortcuts(self, inputs: Sequence[str], outputs: Sequence[str]) -> tuple[Callable[..., Any], Callable[..., Any]]:
-        """`(*inputs, *states)` and `(feeds, *states)` functions with the results of `Model.__call__` and `Model.run`.
-
-        They return None unless the arrays are contiguous, of the right dtypes, and of shapes that were learnt.
-        """
-        ...
+    def shortcuts(self, inputs: Sequence[str], outputs: Sequence[str]) -> Shortcuts: ...
 
     def learn(self, sources: Sequence[Array], bindings: Bindings) -> None:
         """Let the shortcuts take sources of these shapes, which the runtime has checked."""

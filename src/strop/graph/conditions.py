@@ -1,6 +1,6 @@
 """What type rules assume about symbolic sizes. Each assumption is checked when a call binds its symbols."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -8,6 +8,7 @@ from functools import cached_property
 
 from strop.graph.dims import Dim, Expr, Shape, bounds, substitute, symbols_of
 from strop.graph.errors import ModelError
+from strop.graph.formulas import Formulas, Recorder
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,28 @@ class Condition:
         return f"{self.what} must be {'equal' if self.exact else f'at least {right}'}, got {left}" + (
             f" and {right}" if self.exact else ""
         )
+
+
+class Checklist:
+    """Conditions that are checked call after call. Those with a symbol that is not bound yet are left for later."""
+
+    def __init__(self, conditions: Iterable[Condition]) -> None:
+        self.conditions = list(conditions)
+        self._prepared: dict[tuple[str, ...], tuple[Formulas, list[tuple[int, int, Condition]]]] = {}
+
+    def failure(self, bindings: Mapping[str, int]) -> str | None:
+        """Why the bindings break one of the conditions, if they do."""
+        if (names := tuple(bindings)) not in self._prepared:
+            r, decided = Recorder(), [one for one in self.conditions if one.symbols <= bindings.keys()]
+            places = [(r.place(r.number(one.left)), r.place(r.number(one.right)), one) for one in decided]
+            self._prepared[names] = r.formulas, places
+        formulas, sides = self._prepared[names]
+        if sides:
+            registers = formulas.run(map(bindings.__getitem__, formulas.symbols))
+            for left, right, condition in sides:
+                if registers[left] != registers[right] and (condition.exact or registers[left] < registers[right]):
+                    return condition.failure(bindings)
+        return None
 
 
 _recorded: ContextVar[list[Condition] | None] = ContextVar("conditions", default=None)

@@ -37,7 +37,7 @@ def _guarded_quotient(a: int, b: int) -> int:
     return a // b if b else 0
 
 
-_FUNCTIONS: dict[str, Callable[[int, int], int]] = {"floordiv": _guarded_quotient, "min": min, "max": max}
+FUNCTIONS: dict[str, Callable[[int, int], int]] = {"floordiv": _guarded_quotient, "min": min, "max": max}
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Call:
         if self.function == "floordiv" and right[0] <= 0 <= right[1]:
             reach = max(map(abs, left))
             return (0 if min(*left, *right) >= 0 else -reach), reach
-        corners = [_FUNCTIONS[self.function](a, b) for a in left for b in right]
+        corners = [FUNCTIONS[self.function](a, b) for a in left for b in right]
         return min(corners), max(corners)
 
 
@@ -103,7 +103,7 @@ class Expr:
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Expr) and self.terms == other.terms)
 
-    @property
+    @cached_property
     def name(self) -> str | None:
         """The symbol's name, if this is nothing but one symbol."""
         match list(self.terms.items()):
@@ -349,7 +349,7 @@ def substitute(dim: Dim, values: Mapping[str, Dim]) -> Dim:
                 continue
             left, right = substitute(atom.left, values), substitute(atom.right, values)
             if isinstance(left, int) and isinstance(right, int):
-                term = term * _FUNCTIONS[atom.function](left, right)
+                term = term * FUNCTIONS[atom.function](left, right)
             else:
                 term = term * _SYMBOLIC_FUNCTIONS[atom.function](left, right)
         total = total + term

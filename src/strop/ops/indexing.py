@@ -1,15 +1,18 @@
 """Operators that pick, place, sort or accumulate elements by index. Negative indices count from the end."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
-from strop.graph import Array, Dim, Expr, ModelError, Op, TensorType, Value
+from strop.graph import Array, Bindings, Dim, Expr, ModelError, Node, Op, TensorType, UnsupportedError, Value
 from strop.graph.conditions import at_least, same
-from strop.graph.dims import fresh_symbol
+from strop.graph.dims import fresh_symbol, product
 from strop.ops.builder import Builder
+from strop.ops.composite import Composite
 from strop.ops.movement import check_axes, checked_indices, moved
+from strop.ops.sizes import BindSizes
 
 Combine = Literal["replace", "add", "mul", "max", "min"]
 _COMBINERS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
@@ -188,8 +191,35 @@ class Cumulative(Op):
 
 
 @dataclass(frozen=True)
-class Counting(Op):
-    """An operator whose data decide how many results there are: the new symbol `count`."""
+class CountNonZero(Op):
+    """How many elements are not zero, as one int64."""
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType((), np.int64)
+
+    def reference(self, x: Array) -> Array:
+        return np.array(np.count_nonzero(x))
+
+
+@dataclass(frozen=True)
+class FindNonZero(Op):
+    """`NonZero`, once the count is known."""
+
+    count: Dim
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType((self.count, x.rank), np.int64)
+
+    def reference(self, x: Array) -> Array:
+        return np.argwhere(x)
+
+
+@dataclass(frozen=True)
+class Counting(Composite):
+    """An operator whose data decide how many results there are: the new symbol `count`.
+
+    Its parts first count and then fill, so that no kernel's result has an unknown size.
+    """
 
     count: Expr
     is_pure = False
@@ -197,6 +227,13 @@ class Counting(Op):
     @property
     def defines(self) -> tuple[Expr, ...]:
         return (self.count,)
+
+    def compute(self, node: Node, arrays: Sequence[Array], bindings: Bindings) -> list[Array]:
+        return Op.compute(self, node, arrays, bindings)
+
+    def find_nonzero(self, g: Builder, x: Value) -> Value:
+        g.apply_all(BindSizes((self.count,)), [g.apply(CountNonZero(), x)])
+        return g.apply(FindNonZero(self.count), x)
 
 
 @dataclass(frozen=True)
@@ -208,6 +245,9 @@ class NonZero(Counting):
 
     def reference(self, x: Array) -> Array:
         return np.argwhere(x)
+
+    def expand(self, g: Builder, x: Value) -> Value:
+        return self.find_nonzero(g, x)
 
 
 @dataclass(frozen=True)
@@ -227,6 +267,27 @@ class Unique(Counting):
         _, firsts, numbers, counts = np.unique(x, True, True, True, axis=0)
         order = np.arange(firsts.size) if self.sorted else np.argsort(firsts)
         return firsts[order], np.argsort(order)[numbers.ravel()], counts[order]
+
+    def expand(self, g: Builder, x: Value) -> tuple[Value, ...]:
+        if product(x.shape[1:]) != 1 or x.dtype.kind not in "iuf":
+            raise UnsupportedError("only single numbers can be sorted")
+        length = x.shape[0]
+        ascending, order = g.apply_all(TopK(0, length, largest=False), [g.reshape(x, [length])])
+        ranks = g.iota(length)
+        before = g.gather(ascending, g.sub(ranks, 1))
+        is_same = g.elementwise("equal", ascending, before)
+        if x.dtype.kind == "f":  # NaNs come last, and count as one.
+            is_same = g.elementwise("or", is_same, g.elementwise("is_nan", before))
+        is_first = g.elementwise("or", g.elementwise("not", is_same), g.elementwise("equal", ranks, 0))
+        starts = g.squeeze(self.find_nonzero(g, is_first), 1)
+        ends = g.narrow(g.concat([starts, g.sizes([length])], 0), 0, 1, self.count)
+        firsts, counts = g.gather(order, starts), g.sub(ends, starts)
+        numbers = g.sub(g.apply(Cumulative("sum", 0), g.cast(is_first, np.int64)), 1)
+        if not self.sorted:
+            firsts, earliest = g.apply_all(TopK(0, self.count, largest=False), [firsts])
+            renumbered = g.apply(ScatterElements(), earliest, earliest, g.iota(self.count))
+            numbers, counts = g.gather(renumbered, numbers), g.gather(counts, earliest)
+        return firsts, g.apply(ScatterElements(), order, order, numbers), counts
 
 
 def nonzero(g: Builder, x: Value) -> Value:

@@ -15,7 +15,7 @@ from strop.ops.movement import checked_indices
 from strop.ops.normalization import along
 
 _CUBIC_A = -0.75
-_MOST_SAMPLES = 2**22
+MOST_SAMPLES_A_SIDE = 2**11
 _MOST_NEIGHBOURS = 2**10  # Each is several nodes, and their number is exponential in the rank.
 
 
@@ -143,10 +143,8 @@ class RoiAlign(RegionPool):
         """Indices and weights along one axis, each [cells, 2 * samples]."""
         length = (end - start if self.half_pixel else max(end - start, 1)) / cells
         count = self.samples if self.samples > 0 else max(math.ceil(length), 0)
-        if (cells * count) ** 2 > _MOST_SAMPLES:
-            raise RunError(
-                f"a region needs {cells * count:,} samples a side; the limit is {math.isqrt(_MOST_SAMPLES):,}"
-            )
+        if cells * count > MOST_SAMPLES_A_SIDE:
+            raise RunError(f"a region needs {cells * count:,} samples a side; the limit is {MOST_SAMPLES_A_SIDE:,}")
         at = start - 0.5 * self.half_pixel + length * (np.arange(cells)[:, None] + (np.arange(count) + 0.5) / count)
         inside = np.clip(at, 0, size - 1)
         below, is_near = inside.astype(np.intp), (at >= -1) & (at <= size)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -42,12 +43,20 @@ class BindSizes(Op):
             raise ModelError(f"{len(self.symbols)} sizes cannot be read from {x}")
         return ()
 
+    @cached_property
+    def _ranges(self) -> list[tuple[str, int, int]]:
+        return [(str(symbol.name), *bounds(symbol)) for symbol in self.symbols]
+
+    def bind(self, sizes: Array, bindings: Bindings) -> None:
+        for at, (name, low, high) in enumerate(self._ranges):
+            if not low <= (size := sizes.item(at)) <= high:
+                if low >= 0:
+                    raise RunError(f"a size must be between {low} and {high}, got {size}")
+                size = max(low, min(size, high))  # Formats write "to the end" as a huge number.
+            bindings[name] = size
+
     def compute(self, node: Node, arrays: Sequence[Array], bindings: Bindings) -> list[Array]:
-        for symbol, size in zip(self.symbols, arrays[0].ravel().tolist(), strict=True):
-            low, high = bounds(symbol)
-            if low >= 0 and not low <= size <= high:
-                raise RunError(f"a size must be between {low} and {high}, got {size}")
-            bindings[str(symbol.name)] = max(low, min(size, high))  # Formats write "to the end" as a huge number.
+        self.bind(arrays[0], bindings)
         return []
 
 

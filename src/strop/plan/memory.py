@@ -2,9 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, TypeVar, cast
 
 from strop.graph import Dim
 from strop.graph.dims import typical
+from strop.graph.formulas import Number, largest
+
+Size = TypeVar("Size", int, Number)
 
 
 @dataclass(frozen=True)
@@ -26,13 +30,14 @@ class ArenaPlan:
     """Each buffer, from the bottom up, with the ones that it must clear."""
     alignment: int
 
-    def place(self, sizes: Sequence[int]) -> tuple[list[int], int]:
-        """Each buffer's offset, and the arena's size, for the buffers' actual sizes."""
-        offsets, ends = [0] * len(sizes), [0] * len(sizes)
+    def place(self, sizes: Sequence[Size]) -> tuple[list[Size], Size]:
+        """Each buffer's offset, and the arena's size, for the buffers' actual sizes or formulas for them."""
+        offsets: list[Any] = [0] * len(sizes)
+        ends = offsets.copy()
         for index, lower in self.below:
-            offsets[index] = max([ends[other] for other in lower], default=0)
-            ends[index] = offsets[index] + -(-sizes[index] // self.alignment) * self.alignment
-        return offsets, max(ends, default=0)
+            offsets[index] = largest(*[ends[other] for other in lower]) if lower else 0
+            ends[index] = offsets[index] + (sizes[index] + (self.alignment - 1)) // self.alignment * self.alignment
+        return offsets, cast(Any, largest(0, *ends))
 
 
 def _overlaps(buffers: Sequence[Buffer]) -> list[list[int]]:

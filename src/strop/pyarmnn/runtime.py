@@ -82,9 +82,11 @@ class _Loaded:
 
     def run(self, inputs: Tensors, outputs: Tensors) -> None:
         feeds, buffers = self.inputs.arrays(inputs), self.outputs.arrays(outputs)
-        results = self.profiler.run(self.model, feeds) if self.profiler._is_enabled else self.model.run(feeds)
-        for name, result in results.items():
-            buffers[name][...] = result
+        if self.profiler._is_enabled:
+            for name, result in self.profiler.run(self.model, feeds).items():
+                buffers[name][...] = result
+        else:
+            self.model.run(feeds, out=buffers)
 
 
 class IRuntime:

@@ -10,11 +10,12 @@ from strop.graph.conditions import Condition
 from strop.ops import Builder
 from strop.ops.composite import Composite
 from strop.ops.control import Control
+from strop.ops.sizes import BindSizes
 
 
 @dataclass(frozen=True)
 class Choice:
-    """A node's backend, or None for control flow driven from Python, and why those before it declined."""
+    """A node's backend, or None where Python steers or binds sizes, and why those before it declined."""
 
     backend: Backend | None
     declined: str = ""
@@ -25,6 +26,8 @@ def _is_fast(backend: Backend) -> bool:
 
 
 def choose(node: Node, backends: Sequence[Backend]) -> Choice:
+    if isinstance(node.op, BindSizes) and _is_fast(backends[0]):
+        return Choice(None)
     reasons: list[str] = []
     for backend in backends:
         if isinstance(node.op, Control) and not _is_fast(backend):
@@ -49,7 +52,7 @@ def check_all_taken(graph: Graph, backends: Sequence[Backend]) -> None:
     def refusals(graph: Graph) -> Iterator[tuple[Node, str]]:
         for node in graph.nodes:
             if (choice := choose(node, backends)).backend is None:
-                if not isinstance(node.op, Control):
+                if not isinstance(node.op, Control | BindSizes):
                     yield node, choice.declined
                 for subgraph in node.op.subgraphs:
                     yield from refusals(subgraph)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from strop.backends.cpu.native.system import default_threads
 from strop.backends.protocol import Backend, Executable, Options, Step
 from strop.graph import Array, Bindings, Expr, InputError, TensorType
-from strop.graph.conditions import Condition
+from strop.graph.conditions import Checklist
 from strop.graph.dims import LARGEST_SYMBOL, substitute
 from strop.graph.memory import Footprint
 
@@ -59,14 +59,14 @@ class Compiled:
     inputs: dict[str, TensorType]
     outputs: dict[str, TensorType]
     initial_states: list[Array]
-    conditions: list[Condition]
+    conditions: Checklist
     metadata: dict[str, Any]
     specialize_on: tuple[str, ...]
     executable: Executable | None
     steps: list[Step]
     threads: int
     footprint: Footprint
-    """Empty where the executable is one piece of native code, which checks its own needs more exactly."""
+    """Empty where the executable is all native code, which checks its own needs more exactly."""
 
     def bind(self, shapes: Shapes) -> Bindings:
         """The symbols' values for inputs of these shapes, which have the right ranks and fixed sizes."""
@@ -85,4 +85,4 @@ class Compiled:
             for dim, size in zip(tensor.shape, shape, strict=True):
                 if (expected := substitute(dim, bindings)) != size:
                     return f"input {name!r} has {size} for the size {dim}, which is {expected} elsewhere"
-        return next(filter(None, (condition.failure(bindings) for condition in self.conditions)), None)
+        return self.conditions.failure(bindings)

@@ -5,18 +5,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from strop.backends.protocol import Backend, Direct, Executable, Step
+from strop.backends.protocol import Backend, Executable, Step
 from strop.graph import Array, Graph, Node, Value
-from strop.graph.conditions import recording
+from strop.graph.conditions import Checklist, recording
 from strop.graph.dims import symbols_of
 from strop.graph.memory import Footprint, check_total, weights_bytes
 from strop.graph.verify import verify
 from strop.ops.control import Control
+from strop.ops.sizes import BindSizes
 from strop.passes import optimize
 from strop.runtime.assignment import Choice, check_all_taken, choose, expand_declined
 from strop.runtime.compiled import Compiled, Settings
 from strop.runtime.partition import partition
-from strop.runtime.pipeline import Driven, Pipeline, Stage, Subgraph, Watcher
+from strop.runtime.pipeline import Driven, Pipeline, Sizer, Stage, Subgraph, Watcher
 from strop.runtime.registry import create_backends
 
 
@@ -46,13 +47,13 @@ def compile_graph(graph: Graph, settings: Settings) -> Compiled:
         {name: value.type for name, value in graph.inputs.items()},
         {name: value.type for name, value in graph.outputs.items()},
         [state.initial for state in graph.states],
-        graph.conditions,
+        Checklist(graph.conditions),
         graph.metadata,
         graph.specialize_on,
         executable,
         steps,
         options.threads,
-        Footprint() if isinstance(executable, Direct) else Footprint.of(graph),
+        Footprint() if executable and all(step.backend == "cpu" for step in steps) else Footprint.of(graph),
     )
 
 
@@ -60,7 +61,8 @@ def _compile(graph: Graph, backends: Sequence[Backend], watcher: Watcher | None)
     """An executable for the whole graph, and its steps with the reasons for each fallback."""
     choices = {node: choose(node, backends) for node in graph.nodes}
     if watcher is None:
-        runs = partition({node: id(choice.backend or node) for node, choice in choices.items()})
+        owners = {node: choice.backend or isinstance(node.op, BindSizes) or node for node, choice in choices.items()}
+        runs = partition({node: id(owner) for node, owner in owners.items()})
     else:
         runs = [[node] for node in graph.nodes]
     made = {value for value in graph.outputs.values() if value.producer is not None}
@@ -114,7 +116,11 @@ def _pipeline(
         checks = [check for check in graph.conditions if defined & symbols_of((check.left, check.right))]
         if (backend := choices[nodes[0]].backend) is None:
             reads, writes = nodes[0].inputs, nodes[0].outputs
-            executable: Executable = _driven(nodes[0], choices[nodes[0]], backends, watcher)
+            executable: Executable = (
+                Sizer(op, repr(nodes[0]))
+                if isinstance(op := nodes[0].op, BindSizes)
+                else _driven(nodes[0], choices[nodes[0]], backends, watcher)
+            )
             steps += executable.steps
         else:
             made = dict.fromkeys(value for node in nodes for value in node.outputs)
@@ -123,9 +129,11 @@ def _pipeline(
             writes = [value for value in made if watcher or last_run.get(value, index) > index]
             executable = backend.compile(Graph(_numbered(reads), _numbered(writes), nodes).copy())
             steps += _with_reasons(executable.steps, nodes, choices)
+        read, start = slots_of(reads), len(graph.sources) + len(constants)
+        written = slice(start, start + len(slots_of(writes)))
         releases = slots_of(value for value in (*reads, *writes) if last_run.get(value, index) == index)
         names = [value.name or repr(value.producer) for value in writes]
-        stages.append(Stage(executable, slots_of(reads), slots_of(writes), releases, checks, names))
+        stages.append(Stage(executable, read, written, releases, Checklist(checks) if checks else None, names))
     return Pipeline(stages, constants, slots_of(graph.results), len(graph.states), steps, watcher)
 
 
@@ -145,6 +153,6 @@ def _driven(node: Node, choice: Choice, backends: Sequence[Backend], watcher: Wa
     for inner in node.op.subgraphs:
         executable, inner_steps = _compile(inner, backends, watcher)
         steps += inner_steps
-        subgraphs.append(Subgraph(executable, _detached(inner.sources), inner.conditions))
+        subgraphs.append(Subgraph(executable, _detached(inner.sources), Checklist(inner.conditions)))
         outlines.append(Graph(_numbered(_detached(inner.sources)), _numbered(_detached(inner.results)), []))
     return Driven(node.op.with_subgraphs(outlines), repr(node), subgraphs, _detached(node.outputs), steps)

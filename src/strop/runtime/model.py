@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 
 from strop.backends.protocol import Step
-from strop.graph import Array, Bindings, InputError, RunError
+from strop.graph import Array, Bindings, InputError
 from strop.graph.dims import substitute
 from strop.runtime import pipeline
 from strop.runtime.arrays import check_buffer, to_input
 from strop.runtime.compiled import Compiled
+from strop.runtime.recall import out_of_memory
 from strop.runtime.records import Explanation, TensorInfo
 from strop.runtime.variants import Variants
 
@@ -45,7 +46,7 @@ class Model:
         self._variants = variants
         self._general = general
         self._has_state = bool(general.initial_states)
-        self._in_order, self._by_name = variants.in_order, variants.by_name
+        self._in_order, self._by_name, self._into = variants.shortcuts
         self._states = [np.array(initial, order="C") for initial in general.initial_states]
         self._lock = threading.RLock()
         _models.add(self)
@@ -74,8 +75,7 @@ class Model:
     def run(self, feeds: Mapping[str, Any], *, out: Mapping[str, Array] | None = None) -> dict[str, Array]:
         """The outputs by name, as new arrays or in the buffers of `out`."""
         if out is not None:
-            self._check_out(out)
-            return _fill(out, self.run(feeds))
+            return self._run_into(feeds, out)
         if self._has_state:
             with self._lock:
                 results = self._by_name(feeds, *self._states)
@@ -84,6 +84,17 @@ class Model:
         if results is not None:
             return results
         return dict(zip(self._general.outputs, self._execute(*self._select(self._ordered(feeds))), strict=True))
+
+    def _run_into(self, feeds: Mapping[str, Any], out: Mapping[str, Array]) -> dict[str, Array]:
+        if self._has_state:
+            with self._lock:
+                results = self._into(feeds, out, *self._states)
+        else:
+            results = self._into(feeds, out)
+        if results is not None:
+            return results
+        self._check_out(out)
+        return _fill(out, self.run(feeds))
 
     def _check_out(self, out: Mapping[str, Array]) -> None:
         outputs = self._general.outputs
@@ -115,8 +126,9 @@ class Model:
 
     def reset(self) -> None:
         """Put a recurrent model's state back to how it starts."""
-        with self._lock:
-            self._states = [np.array(initial, order="C") for initial in self._general.initial_states]
+        if self._states:
+            with self._lock:
+                self._states = [np.array(initial, order="C") for initial in self._general.initial_states]
 
     def stream(self) -> Model:
         """A handle with the same calls and code, and a fresh state of its own."""
@@ -156,10 +168,12 @@ class Model:
                     self._states = [np.array(initial, order="C") for initial in compiled.initial_states]
                 arrays = [*arrays, *self._states]
             try:
-                results = pipeline.run(compiled.executable, arrays, bindings, seconds)
+                results = pipeline.run(
+                    compiled.executable, arrays, dict(bindings) if seconds is None else bindings, seconds
+                )
             except MemoryError as error:
-                raise RunError(f"there is not enough memory for this call: {error}") from None
-        if compiled is self._general and self._variants.direct:
+                raise out_of_memory(error) from None
+        if compiled is self._general and self._variants.direct and seconds is None:
             self._variants.direct.learn(arrays, bindings)
         return results
 

@@ -6,17 +6,19 @@ import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, cast
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from strop.backends.protocol import Executable, Step, Timed
 from strop.graph import Array, Bindings, RunError, Value
-from strop.graph.conditions import Condition
-from strop.graph.evaluate import bind_shapes, check_conditions
+from strop.graph.conditions import Checklist
+from strop.graph.evaluate import bind_shapes
 
 if TYPE_CHECKING:
     from strop.ops.control import Control, Runner
+    from strop.ops.sizes import BindSizes
 
 Watcher = Callable[[str, Array], None]
 
@@ -47,53 +49,85 @@ class Stage:
 
     executable: Executable
     reads: list[int]
-    writes: list[int]
+    writes: slice
     releases: list[int] = field(default_factory=list)
-    checks: Sequence[Condition] = ()
+    checks: Checklist | None = None
     names: Sequence[str] = ()
 
 
-@dataclass
+def _picker(places: Sequence[int]) -> Callable[[list[Array]], Sequence[Array]]:
+    if len(places) > 1:
+        return itemgetter(*places)
+    return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+
+
 class Pipeline:
     """Stages that pass host arrays to each other through slots. The sources fill the first slots.
 
     `constants` fills the others, with None where a stage writes. `results` are the slots of the
-    outputs and then of the next states.
+    outputs and then of the next states. Small models spend most of their time here, so a call looks little up.
     """
 
-    stages: list[Stage]
-    constants: list[Array | None]
-    results: list[int]
-    states: int
-    steps: Sequence[Step]
-    watcher: Watcher | None = None
+    def __init__(
+        self,
+        stages: list[Stage],
+        constants: list[Array | None],
+        results: list[int],
+        states: int,
+        steps: Sequence[Step],
+        watcher: Watcher | None = None,
+    ) -> None:
+        self.stages, self.constants, self.states, self.steps, self.watcher = stages, constants, states, steps, watcher
+        self._pickers = [(stage, _picker(stage.reads)) for stage in stages]
+        self._pick_results = _picker(results)
+        # Whatever no stage made for this one result is copied, since the caller will own it.
+        made = {slot for stage in stages for slot in range(stage.writes.start, stage.writes.stop)}
+        firsts = {slot: place for place, slot in reversed(list(enumerate(results))) if slot in made}
+        self._borrowed = [place for place, slot in enumerate(results) if firsts.get(slot) != place]
 
-    def run(self, sources: Sequence[Array], bindings: Bindings) -> list[Array]:
-        return self.time(sources, bindings, None)
-
-    def time(self, sources: Sequence[Array], bindings: Bindings, seconds: Array | None) -> list[Array]:
-        slots: list[Array] = [*sources, *self.constants]  # type: ignore[list-item]
-        shares = _shares([stage.executable for stage in self.stages], seconds)
-        for stage, share in zip(self.stages, shares, strict=True):
-            written = run(stage.executable, [slots[slot] for slot in stage.reads], bindings, share)
-            check_conditions(stage.checks, bindings)
-            for slot, array in zip(stage.writes, written, strict=True):
-                slots[slot] = array
-            if self.watcher is not None:
-                for name, array in zip(stage.names, written, strict=True):
+    def run(self, sources: Sequence[Array], bindings: Bindings, seconds: Array | None = None) -> list[Array]:
+        slots: list[Any] = [*sources, *self.constants]
+        shares = None if seconds is None else _shares([stage.executable for stage in self.stages], seconds)
+        for stage, pick in self._pickers:
+            if shares is None:
+                slots[stage.writes] = stage.executable.run(pick(slots), bindings)
+            else:
+                slots[stage.writes] = run(stage.executable, pick(slots), bindings, next(shares))
+            if stage.checks and (failure := stage.checks.failure(bindings)):
+                raise RunError(failure)
+            if self.watcher:
+                for name, array in zip(stage.names, slots[stage.writes], strict=True):
                     self.watcher(name, array.copy())
             for slot in stage.releases:
-                slots[slot] = None  # type: ignore[call-overload]
-        # Whatever no stage made for this one result is copied, since the caller will own it.
-        results, taken = [], set()
-        for slot in self.results:
-            is_own = slot >= len(sources) and self.constants[slot - len(sources)] is None and slot not in taken
-            results.append(slots[slot] if is_own else np.array(slots[slot], order="C"))
-            taken.add(slot)
-        outputs = len(results) - self.states
-        for state, following in zip(sources[len(sources) - self.states :], results[outputs:], strict=True):
-            state[...] = following
-        return results[:outputs]
+                slots[slot] = None
+        if len(slots) != len(sources) + len(self.constants):
+            raise RunError("a backend gave the wrong number of results")
+        results = [*self._pick_results(slots)]
+        for place in self._borrowed:
+            results[place] = np.array(results[place], order="C")
+        if self.states:
+            for state, following in zip(sources[-self.states :], results[-self.states :], strict=True):
+                state[...] = following
+            del results[-self.states :]
+        return results
+
+    time = run
+
+
+@dataclass
+class Sizer:
+    """Gives symbols the sizes that an earlier stage has computed."""
+
+    op: BindSizes
+    label: str
+    steps: Sequence[Step] = ()
+
+    def run(self, sources: Sequence[Array], bindings: Bindings) -> list[Array]:
+        try:
+            self.op.bind(sources[0], bindings)
+        except RunError as error:
+            raise RunError(f"{self.label}: {error}") from None
+        return []
 
 
 @dataclass
@@ -102,13 +136,14 @@ class Subgraph:
 
     executable: Executable
     inputs: list[Value]
-    conditions: Sequence[Condition]
+    conditions: Checklist
 
     def runner(self, seconds: Array | None) -> Runner:
         def run_once(arrays: Sequence[Array], outer: Bindings) -> list[Array]:
             bindings = dict(outer)
             bind_shapes(self.inputs, arrays, bindings)
-            check_conditions(self.conditions, bindings)
+            if failure := self.conditions.failure(bindings):
+                raise RunError(failure)
             return run(self.executable, arrays, bindings, seconds)
 
         return run_once

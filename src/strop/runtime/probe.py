@@ -11,7 +11,7 @@ from strop.backends.cpu.native.executable import CpuExecutable, Parts
 from strop.backends.cpu.native.records import JUMP, Row, Table
 from strop.backends.protocol import Executable
 from strop.graph import Array, Bindings, Graph
-from strop.graph.dims import evaluate, symbols_of
+from strop.graph.dims import evaluate
 from strop.ops.control import If
 from strop.runtime import pipeline
 from strop.runtime.model import Model
@@ -64,7 +64,7 @@ def _looped(parts: Parts) -> Array:
 
 def _memory(parts: Parts, first: int, bindings: Bindings) -> Memory:
     layout, weights = parts.layout, parts.weights.size - parts.layout.slack
-    if not symbols_of(layout.dims) <= bindings.keys():  # Sizes that only a subgraph knows, or that it never got.
+    if not set(layout.formulas.symbols) <= bindings.keys():  # Sizes that only a subgraph knows, or that it never got.
         return Memory(weights, 0, 0, [])
     sizes = [max(evaluate(buffer.size, bindings), 0) for buffer in layout.arena.buffers]
     offsets, total = layout.arena.place(sizes)
@@ -73,7 +73,8 @@ def _memory(parts: Parts, first: int, bindings: Bindings) -> Memory:
     ends = first + np.searchsorted(parts.step_rows, [buffer.last for buffer in layout.arena.buffers], "right") - 1
     places = zip(offsets, sizes, starts.tolist(), ends.tolist(), strict=True)
     blocks = [Block(offset, size, start, end) for offset, size, start, end in places if size and start <= end]
-    return Memory(weights, total, int(layout.bind(bindings, parts.threads)[Table.SCRATCH_BYTES]), blocks)
+    table = layout.bind([bindings[symbol] for symbol in layout.formulas.symbols])
+    return Memory(weights, total, int(table[Table.SCRATCH_BYTES]), blocks)
 
 
 def _duration(function: Callable[..., object], *arguments: Any) -> float:
@@ -106,7 +107,7 @@ class Probe:
         if not isinstance(executable, CpuExecutable):
             return _duration(pipeline.run, executable, self._sources, self.bindings, seconds)
         # With caches that the model has just emptied, NumPy's bookkeeping would cost more than all the clock readings.
-        nanoseconds = np.zeros(executable.parts.layout.words[Table.STEPS], np.int64)
+        nanoseconds = np.zeros(executable.parts.layout.steps, np.int64)
         duration = _duration(executable.run, self._sources, self.bindings, nanoseconds)
         seconds += nanoseconds[executable.parts.step_rows] * 1e-9
         return duration

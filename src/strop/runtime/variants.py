@@ -8,12 +8,13 @@ from typing import Any, TypeVar
 
 from strop.backends import cache
 from strop.backends.cpu.native.system import FORK_GATE
-from strop.backends.protocol import Direct
+from strop.backends.protocol import Direct, Shortcuts
 from strop.graph import Array, Bindings, Expr, InputError, ModelError, RunError, UnsupportedError
 from strop.graph.memory import check_total
 from strop.runtime.arrays import check_shape
 from strop.runtime.compiled import Compiled, Settings, Shapes
 from strop.runtime.origins import NamedShapes, Origin
+from strop.runtime.recall import Recall
 
 MAX_VARIANTS = 16
 _MAX_KNOWN_SHAPES = 256
@@ -30,15 +31,8 @@ def _recent(recent: dict[Any, T], key: Hashable, limit: int, make: Callable[[], 
     return found
 
 
-def _decline(*arguments: Any) -> None:
-    return None
-
-
 class Variants:
-    """The compiled forms of one model, which all its streams share.
-
-    `in_order` and `by_name` are the shortcuts of `Direct`, or stand-ins that always decline.
-    """
+    """The compiled forms of one model, which all its streams share."""
 
     def __init__(self, origin: Origin, settings: Settings, general: Compiled | None = None) -> None:
         self.origin, self.settings = origin, settings
@@ -46,9 +40,10 @@ class Variants:
             self.general = general = general or origin.compile(settings, {}, {})
         self._known: dict[Shapes, Bindings] = {}
         self._special: dict[Hashable, Compiled] = {}
-        self.direct = general.executable if isinstance(general.executable, Direct) else None
-        self.in_order, self.by_name = (
-            self.direct.shortcuts(list(general.inputs), list(general.outputs)) if self.direct else (_decline, _decline)
+        executable = general.executable
+        self.direct = executable if executable is None or isinstance(executable, Direct) else Recall(executable)
+        self.shortcuts = (
+            self.direct.shortcuts(list(general.inputs), list(general.outputs)) if self.direct else Shortcuts()
         )
 
     def __reduce__(self) -> tuple[Any, ...]:

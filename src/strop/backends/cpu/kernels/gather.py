@@ -26,7 +26,7 @@ from strop.ops.movement import Gather
 from strop.plan.fusion import Group
 
 
-def _checked(k: Kernel, source: Pointer, size: Dim) -> Var:
+def checked_index(k: Kernel, source: Pointer, size: Dim) -> Var:
     """The index at `source`, counted from the start of its axis."""
     index = source.load().to(np.int64)
     if source.dtype.kind == "i":
@@ -63,14 +63,14 @@ class _Picks:
             base = row * k.size(product(shape[len(self.rows) :]))
         for column in k.range(start, stop):
             if isinstance(op, Gather):
-                offset = _checked(k, indices + column, shape[op.axis]) * k.size(self.block)
+                offset = checked_index(k, indices + column, shape[op.axis]) * k.size(self.block)
             elif isinstance(op, GatherElements | ScatterElements):
-                offset = _checked(k, indices + first + column, shape[op.axis]) * k.size(step)
+                offset = checked_index(k, indices + first + column, shape[op.axis]) * k.size(step)
                 offset += column * k.size(strides[-1])
             else:
                 depth = int(self.indices.shape[-1])
                 axes, source = range(self.batch_axes, self.batch_axes + depth), indices + (first + column) * depth
-                place = [_checked(k, source + at, shape[axis]) for at, axis in enumerate(axes)]
+                place = [checked_index(k, source + at, shape[axis]) for at, axis in enumerate(axes)]
                 offset = k.index(offset_of(k, place, [strides[axis] for axis in axes]))
             yield base + offset, (first + column) * k.size(self.block)
 

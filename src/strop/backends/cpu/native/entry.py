@@ -13,6 +13,7 @@ from strop.backends.cpu.native.records import (
     FINISHED,
     HASH_FACTOR,
     KNOWN_TABLES,
+    LARGEST_WORD,
     PAUSED,
     Base,
     Context,
@@ -22,13 +23,14 @@ from strop.backends.cpu.native.records import (
     Table,
 )
 from strop.backends.cpu.native.routine import Routine, Words
+from strop.graph.formulas import OPERATIONS
 
 # Words of Python's and NumPy's objects. NumPy's are part of its stable binary interface.
 _HEAD = object.__basicsize__ // 8
 _TYPE = _HEAD - 1
 _DATA, _RANK, _SIZES, _DTYPE, _FLAGS = _HEAD, _HEAD + 1, _HEAD + 2, _HEAD + 5, _HEAD + 6
 _SCALAR_TYPE, _BYTE_ORDER = _HEAD, 8 * _HEAD + 10  # Of a dtype; the second counts bytes.
-_C_CONTIGUOUS = 1
+_C_CONTIGUOUS, _WRITEABLE = 0x1, 0x400
 _FOREIGN_ORDER = ord(">" if sys.byteorder == "little" else "<")
 
 _CYCLES_BETWEEN_CLOCKS = 500_000
@@ -48,6 +50,16 @@ def _release(r: Routine, objects: Words, count: Var) -> None:
         r.invoke("Py_DecRef", objects[index])
 
 
+def _leave_if_unfit(r: Routine, context: Words, array: Words, signature: Words, flags: int, result: int) -> None:
+    """Unless the object is an array with these flags, and with the signature's dtype and rank."""
+    r.leave_if(array[_TYPE] != context[Context.ARRAY_TYPE], result)
+    dtype = r.words(array[_DTYPE])
+    unfit = dtype[_SCALAR_TYPE] != r.words(signature[Signature.DTYPE])[_SCALAR_TYPE]
+    unfit |= (dtype.start.view(np.uint8) + _BYTE_ORDER).load() == _FOREIGN_ORDER
+    unfit |= (array + _RANK).start.view(np.int32).load().to(np.int64) != signature[Signature.RANK]
+    r.leave_if(unfit | (array[_FLAGS] & flags != flags), result)
+
+
 def _hash(architecture: str) -> Routine:
     """`hash(context, sources)` gives the place of their shapes among the known tables; -1 if one is of no use."""
     r = Routine("strop_hash", 2, architecture)
@@ -55,13 +67,8 @@ def _hash(architecture: str) -> Routine:
     total = r.variables(0)
     for index in r.range(context[Context.SOURCES]):
         array, signature = r.words(sources[index]), _signature(context, index)
-        r.leave_if(array[_TYPE] != context[Context.ARRAY_TYPE], -1)
-        dtype, rank = r.words(array[_DTYPE]), signature[Signature.RANK]
-        unfit = dtype[_SCALAR_TYPE] != r.words(signature[Signature.DTYPE])[_SCALAR_TYPE]
-        unfit |= (dtype.start.view(np.uint8) + _BYTE_ORDER).load() == _FOREIGN_ORDER
-        unfit |= (array + _RANK).start.view(np.int32).load().to(np.int64) != rank
-        r.leave_if(unfit | (array[_FLAGS] & _C_CONTIGUOUS == 0), -1)
-        for axis in r.range(rank):
+        _leave_if_unfit(r, context, array, signature, _C_CONTIGUOUS, -1)
+        for axis in r.range(signature[Signature.RANK]):
             total[0] = (total[0] * HASH_FACTOR + r.words(array[_SIZES])[axis]) & 0xFFFFFFFF
     r.leave(total[0] % KNOWN_TABLES)
     return r
@@ -93,6 +100,37 @@ def _find(architecture: str) -> Routine:
     # A forked child has no workers until Python has seen a call.
     r.leave_if(_data(r, table)[Table.THREADS] > r.words(context[Context.POOL])[Pool.WORKERS] + 1, 0)
     r.leave(table)
+    return r
+
+
+def _may_fill(architecture: str) -> Routine:
+    """`may_fill(context, table, arrays)` tells whether kernels can write straight into the outputs that are not null.
+
+    `arrays` are the sources and then the outputs. No output may overlap another array.
+    """
+    r = Routine("strop_may_fill", 3, architecture)
+    context, table, arrays = r.words(r.parameters[0]), _data(r, r.parameters[1]), r.words(r.parameters[2])
+    count = context[Context.SOURCES] + context[Context.OUTPUTS]
+    at, ends = r.variables(table[Table.SHAPES]), r.stack(count)
+    for index in r.range(count):
+        array, signature, is_output = (
+            r.words(arrays[index]),
+            _signature(context, index),
+            index >= context[Context.SOURCES],
+        )
+        with r.when(array.address != 0):
+            with r.when(is_output):
+                _leave_if_unfit(r, context, array, signature, _C_CONTIGUOUS | _WRITEABLE, 0)
+            size = [signature[Signature.ITEM_BYTES]]
+            for axis in r.range(signature[Signature.RANK], carry=size):
+                r.leave_if(r.words(array[_SIZES])[axis] != table[at[0] + axis], 0)
+                size[0] *= table[at[0] + axis]
+            ends[index] = array[_DATA] + size[0]
+            for other in r.range(r.select(is_output, index, 0)):
+                with r.when(arrays[other] != 0):
+                    r.leave_if((array[_DATA] < ends[other]) & (r.words(arrays[other])[_DATA] < ends[index]), 0)
+        at[0] = at[0] + signature[Signature.RANK]
+    r.leave(r.full(1))
     return r
 
 
@@ -156,8 +194,11 @@ def _finish(architecture: str) -> Routine:
 
 
 def _perform(architecture: str) -> Routine:
-    """`perform(context, table, sources, nanoseconds)` gives a tuple of new outputs, or null with an exception."""
-    r = Routine("strop_perform", 4, architecture)
+    """`perform(context, table, sources, nanoseconds, given)` gives a tuple of outputs, or null with an exception.
+
+    `given` is null, or has for each output an array to fill, or null. The other outputs are new.
+    """
+    r = Routine("strop_perform", 5, architecture)
     context, table_object, sources = r.words(r.parameters[0]), r.parameters[1], r.words(r.parameters[2])
     table, source_count, output_count = _data(r, table_object), context[Context.SOURCES], context[Context.OUTPUTS]
     bases = r.stack(source_count + output_count + Base.ARRAYS)
@@ -173,8 +214,15 @@ def _perform(architecture: str) -> Routine:
     for index in r.range(output_count):
         signature = _signature(context, source_count + index)
         dtype, rank = signature[Signature.DTYPE], signature[Signature.RANK]
-        r.invoke("Py_IncRef", dtype)
-        array = r.invoke(context[Context.NEW_ARRAY], context[Context.ARRAY_TYPE], dtype, rank, sizes[0], 0, 0, 0, 0)
+        found = [r.full(0)]
+        with r.when(r.parameters[4] != 0, found):
+            found[0] = r.words(r.parameters[4])[index]
+            r.invoke("Py_IncRef", found[0])  # It lets null pass.
+        with r.when(found[0] == 0, found):
+            r.invoke("Py_IncRef", dtype)
+            arguments = context[Context.ARRAY_TYPE], dtype, rank, sizes[0]
+            found[0] = r.invoke(context[Context.NEW_ARRAY], *arguments, 0, 0, 0, 0)
+        array = found[0]
         is_fine[0] = is_fine[0] & r.word(array != 0)
         with r.when(array != 0):
             bases[source_count + index + Base.ARRAYS] = r.words(array)[_DATA]
@@ -212,10 +260,14 @@ def _decline_if(r: Routine, context: Words, condition: Var) -> None:
         r.leave(context[Context.NONE])
 
 
-def _perform_known(r: Routine, context: Words, sources: Words) -> Var:
+def _perform_known(r: Routine, context: Words, sources: Words, *, fills: bool = False) -> Var:
+    """With `fills`, the arrays for the outputs follow the sources."""
     table = r.invoke("strop_find", context.address, sources.address)
     _decline_if(r, context, table == 0)
-    outputs = r.invoke("strop_perform", context.address, table, sources.address, 0)
+    if fills:
+        _decline_if(r, context, r.invoke("strop_may_fill", context.address, table, sources.address) == 0)
+    given = (sources + context[Context.SOURCES]).address if fills else 0
+    outputs = r.invoke("strop_perform", context.address, table, sources.address, 0, given)
     r.leave_if(outputs == 0, 0)
     return outputs
 
@@ -233,20 +285,27 @@ def _call_in_order(architecture: str) -> Routine:
     return r
 
 
-def _call_by_name(architecture: str) -> Routine:
-    """`by_name(feeds, *states)` takes a dict and gives one."""
-    r, context, arguments, count = _entry("strop_by_name", architecture)
-    inputs, source_count = context[Context.INPUTS], context[Context.SOURCES]
-    sources = r.stack(source_count)
-    _decline_if(r, context, count != source_count - inputs + 1)
-    _decline_if(r, context, r.words(arguments[0])[_TYPE] != context[Context.DICT_TYPE])
+def _call_by_name(architecture: str, *, fills: bool) -> Routine:
+    """`by_name(feeds, *states)` takes a dict and gives one. `into(feeds, out, *states)` fills the arrays of `out`."""
+    r, context, arguments, count = _entry("strop_into" if fills else "strop_by_name", architecture)
+    inputs, source_count, dicts = context[Context.INPUTS], context[Context.SOURCES], 1 + fills
+    sources = r.stack(source_count + context[Context.OUTPUTS])
+    _decline_if(r, context, count != source_count - inputs + dicts)
+    for place in range(dicts):
+        _decline_if(r, context, r.words(arguments[place])[_TYPE] != context[Context.DICT_TYPE])
     _decline_if(r, context, r.invoke("PyDict_Size", arguments[0]) != inputs)
     for index in r.range(inputs):
         sources[index] = r.invoke("PyDict_GetItem", arguments[0], _signature(context, index)[Signature.NAME])
         _decline_if(r, context, sources[index] == 0)
     for index in r.range(inputs, source_count):
-        sources[index] = arguments[index - inputs + 1]
-    outputs = _perform_known(r, context, sources)
+        sources[index] = arguments[index - inputs + dicts]
+    if fills:
+        unmatched = [r.invoke("PyDict_Size", arguments[1])]
+        for index in r.range(source_count, source_count + context[Context.OUTPUTS], carry=unmatched):
+            sources[index] = r.invoke("PyDict_GetItem", arguments[1], _signature(context, index)[Signature.NAME])
+            unmatched[0] -= r.word(sources[index] != 0)
+        _decline_if(r, context, unmatched[0] != 0)
+    outputs = _perform_known(r, context, sources, fills=fills)
     results = r.variables(r.invoke("PyDict_New"))
     for index in r.range(context[Context.OUTPUTS]):
         with r.when(results[0] != 0):
@@ -271,10 +330,45 @@ def _call_with_table(architecture: str) -> Routine:
     _decline_if(r, context, r.invoke("strop_fits", context.address, arguments[0], sources.address) == 0)
     with r.when(arguments[1] != context[Context.NONE]):
         times[0] = r.words(arguments[1])[_DATA]
-    r.leave(r.invoke("strop_perform", context.address, arguments[0], sources.address, times[0]))
+    r.leave(r.invoke("strop_perform", context.address, arguments[0], sources.address, times[0], 0))
+    return r
+
+
+def _calculate(architecture: str) -> Routine:
+    """`calculate(code, registers)` is a `Calculator`."""
+    r = Routine("strop_calculate", 3, architecture)
+    code, array = (r.words(r.parameters[1])[index] for index in range(2))
+    registers, fits = _data(r, array), [r.full(True, bool)]
+    for index in r.range(r.words(r.words(code)[_SIZES])[0], carry=fits):
+        instruction = _data(r, code).start.view(np.int32) + index * 4
+        number, target, left, right = ((instruction + part).load().to(np.int64) for part in range(4))
+        is_ = {name: number == place for place, name in enumerate(OPERATIONS)}
+        a, b = registers[left], registers[right]
+        result = [r.select(is_["add"], a + b, r.select(is_["mul"], a * b, r.select(is_["min"] == (a < b), a, b)))]
+        with r.when(is_["floordiv"], result):
+            # After an overflow, `a` may be the one number that cannot be divided by -1.
+            divisor = r.select((b == 0) | ~fits[0], 1, b)
+            is_rounded_up = (a % divisor != 0) & (a ^ divisor < 0)
+            result[0] = r.select(b == 0, 0, a // divisor - r.word(is_rounded_up))
+        size = r.select(is_["mul"], a.to(np.float64) * b.to(np.float64), result[0].to(np.float64))
+        fits[0] &= r.intrinsic("fabs", size) < LARGEST_WORD / 2
+        registers[target] = result[0]
+    r.leave(r.invoke("PyBool_FromLong", fits[0]))
     return r
 
 
 def entry_routines(architecture: str) -> list[Routine]:
-    makers = (_hash, _fits, _find, _take_arena, _finish, _perform, _call_in_order, _call_by_name, _call_with_table)
-    return [make(architecture) for make in makers]
+    makers = (
+        _hash,
+        _fits,
+        _find,
+        _may_fill,
+        _take_arena,
+        _finish,
+        _perform,
+        _call_in_order,
+        _call_with_table,
+        _calculate,
+    )
+    by_name = [_call_by_name(architecture, fills=fills) for fills in (False, True)]
+    return [*(make(architecture) for make in makers), *by_name]

@@ -4,6 +4,7 @@ import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, NoReturn
 
 import numpy as np
@@ -13,9 +14,9 @@ from strop.backends.cpu.native.image import Image, Library
 from strop.backends.cpu.native.layout import Layout
 from strop.backends.cpu.native.process import Process
 from strop.backends.cpu.native.records import HASH_FACTOR, KNOWN_TABLES, Context, Signature, Table
-from strop.backends.protocol import Step
+from strop.backends.protocol import Shortcuts, Step
 from strop.graph import Array, Bindings, RunError, TensorType
-from strop.graph.dims import evaluate, symbols_of
+from strop.graph.dims import evaluate
 
 _ALIGNMENT = 64
 _RECENT_TABLES = 256
@@ -33,7 +34,6 @@ class Parts:
     kernel_count: int
     weights: Array
     layout: Layout
-    threads: int
     sources: list[TensorType]
     outputs: list[TensorType]
     states: int
@@ -55,8 +55,9 @@ def _new_arena(table: Array) -> Array:
         raise RunError(f"there is not enough memory for this call: {error}") from None
 
 
-def _bind(layout: Layout, threads: int, symbols: Sequence[str], values: tuple[int, ...]) -> Array:
-    return layout.bind(dict(zip(symbols, values, strict=True)), threads)
+def _bind(layout: Layout, process: Process, values: int | tuple[int, ...]) -> tuple[Array, int]:
+    table = layout.bind(values if isinstance(values, tuple) else (values,), process.calculate)
+    return table, table.item(Table.THREADS)
 
 
 class CpuExecutable:
@@ -73,9 +74,9 @@ class CpuExecutable:
         self._library = Library(parts.kernels)
         self._kernels = np.array([self._library[f"kernel_{n}"] for n in range(parts.kernel_count)], np.int64)
         self._dtypes = [np.dtype(tensor.dtype.type) for tensor in (*parts.sources, *parts.outputs)]
-        self._symbols = sorted(symbols_of(parts.layout.dims))
-        bind = functools.partial(_bind, parts.layout, parts.threads, self._symbols)
-        self._table = functools.lru_cache(_RECENT_TABLES)(bind)
+        symbols = parts.layout.formulas.symbols
+        self._pick_values: Callable[[Bindings], Any] = itemgetter(*symbols) if symbols else lambda bindings: ()
+        self._table = functools.lru_cache(_RECENT_TABLES)(functools.partial(_bind, parts.layout, self._process))
         self._known: list[Array | None] = [None] * KNOWN_TABLES
         self._free_arenas: list[Array] = []
         *_, self._with_table = self._entries([None] * len(self._dtypes))
@@ -115,12 +116,14 @@ class CpuExecutable:
         signatures = context[Context.SIGNATURES :].reshape(-1, len(Signature))
         signatures[:, Signature.DTYPE] = list(map(id, self._dtypes))
         signatures[:, Signature.RANK] = [tensor.rank for tensor in (*parts.sources, *parts.outputs)]
+        signatures[:, Signature.ITEM_BYTES] = [dtype.itemsize for dtype in self._dtypes]
         signatures[:, Signature.NAME] = list(map(id, names))
         return process.entries((context, objects, arrays, self._library, self._dtypes, names))
 
     def _table_for(self, bindings: Bindings) -> Array:
-        table = self._table(tuple([bindings[symbol] for symbol in self._symbols]))
-        self._process.provide(table.item(Table.THREADS))
+        table, threads = self._table(self._pick_values(bindings))
+        if threads > 1:
+            self._process.provide(threads)
         return table
 
     def run(self, sources: Sequence[Array], bindings: Bindings, nanoseconds: Array | None = None) -> list[Array]:
@@ -128,7 +131,7 @@ class CpuExecutable:
         outputs = self._with_table(table, nanoseconds, *sources)
         if outputs is None:
             outputs = self._with_table(table, nanoseconds, *self._plain(sources, bindings))
-        return list(outputs)
+        return [*outputs]
 
     def _plain(self, sources: Sequence[Array], bindings: Bindings) -> list[Array]:
         """The sources as the entry takes them. Another backend may have made them, so they are checked."""
@@ -141,14 +144,13 @@ class CpuExecutable:
         return arrays
 
     def time(self, sources: Sequence[Array], bindings: Bindings, seconds: Array) -> list[Array]:
-        nanoseconds = np.zeros(self.parts.layout.words[Table.STEPS], np.int64)
+        nanoseconds = np.zeros(self.parts.layout.steps, np.int64)
         outputs = self.run(sources, bindings, nanoseconds)
         seconds += nanoseconds[self.parts.step_rows] * 1e-9
         return outputs
 
-    def shortcuts(self, inputs: Sequence[str], outputs: Sequence[str]) -> tuple[Callable[..., Any], Callable[..., Any]]:
-        in_order, by_name, _ = self._entries([*inputs, *[None] * self.parts.states, *outputs])
-        return in_order, by_name
+    def shortcuts(self, inputs: Sequence[str], outputs: Sequence[str]) -> Shortcuts:
+        return Shortcuts(*self._entries([*inputs, *[None] * self.parts.states, *outputs])[:-1])
 
     def learn(self, sources: Sequence[Array], bindings: Bindings) -> None:
         place = 0

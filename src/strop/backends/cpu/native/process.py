@@ -10,6 +10,7 @@ import numpy as np
 
 from strop.backends.cpu.native import system
 from strop.backends.cpu.native.image import Image, Library
+from strop.backends.cpu.native.layout import Calculator
 from strop.backends.cpu.native.records import LINE, MOST_SPINS, Lane, Pool
 
 MAX_THREADS = 1024
@@ -19,7 +20,7 @@ _FEWEST_SPINS, _SPINS_OF_ALL = 2048, 32768
 _METH_FASTCALL = 0x80
 _NEW_FROM_DESCR = 94  # Its place in NumPy's table of C functions.
 _POINTER = ctypes.c_void_p
-ENTRIES = ("in_order", "by_name", "with_table")
+ENTRIES = ("in_order", "by_name", "into", "with_table")
 
 
 def _python_function(name: str, result: Any, *parameters: Any) -> Any:
@@ -50,7 +51,11 @@ class Process:
         self.main_thread = np.zeros(1, np.uint64)
         numpy_functions = _capsule_pointer(np._core._multiarray_umath._ARRAY_API, None)  # type: ignore[attr-defined]
         self.new_array: int = numpy_functions[_NEW_FROM_DESCR]
-        self._methods = [_Method(name.encode(), self.library[f"strop_{name}"], _METH_FASTCALL) for name in ENTRIES]
+        self._methods = {
+            name: _Method(name.encode(), self.library[f"strop_{name}"], _METH_FASTCALL)
+            for name in (*ENTRIES, "calculate")
+        }
+        self.calculate: Calculator = self._builtin("calculate", None)
         self._start_afresh(threading.main_thread().ident or 0)
         os.register_at_fork(after_in_child=lambda: self._start_afresh(threading.get_ident()))
         _keep_forever(self)  # Workers may still be spinning in this code while Python shuts down.
@@ -93,4 +98,7 @@ class Process:
 
     def entries(self, owner: tuple[Any, ...]) -> list[Callable[..., Any]]:
         """The `ENTRIES` as built-in functions. `owner` is a context, followed by all that it points to."""
-        return [_new_builtin(ctypes.addressof(method), owner, None) for method in self._methods]
+        return [self._builtin(name, owner) for name in ENTRIES]
+
+    def _builtin(self, name: str, owner: object) -> Callable[..., Any]:
+        return _new_builtin(ctypes.addressof(self._methods[name]), owner, None)

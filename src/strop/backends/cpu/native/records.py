@@ -11,6 +11,9 @@ MOST_SPINS = 8192
 FINISHED, PAUSED = 0, -1
 """Results of `execute`. A positive one is a kernel's error."""
 
+LARGEST_WORD = 2**62
+"""Sizes stay below this, so that the sum of two fits a word."""
+
 JUMP = -1
 """In place of a kernel's number."""
 
@@ -112,6 +115,7 @@ class Signature(IntEnum):
     DTYPE = 0
     RANK = 1
     NAME = 2
+    ITEM_BYTES = 3
 
 
 KNOWN_TABLES = 509

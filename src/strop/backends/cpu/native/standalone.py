@@ -12,11 +12,12 @@ import numpy as np
 from strop.backends.cpu.emit import Pointer, Var, module_text
 from strop.backends.cpu.emit.values import INDEX
 from strop.backends.cpu.native import codegen
-from strop.backends.cpu.native.build import layout_of, weights_of
+from strop.backends.cpu.native.build import weights_of
 from strop.backends.cpu.native.executor import executor_routines
 from strop.backends.cpu.native.processor_check import processor_check
 from strop.backends.cpu.native.records import LINE, MOST_SPINS, Base, Cursor, Lane, Pool, Table
 from strop.backends.cpu.native.routine import Routine, Words, constant_bytes, routines_text
+from strop.backends.cpu.native.tabulate import layout_of
 from strop.backends.cpu.program import ALIGNMENT, Call, Program
 from strop.graph import Array
 
@@ -117,7 +118,7 @@ def _kernels_text(program: Program) -> str:
 def compile_standalone(program: Program, states: list[Array], *, name: str, triple: str, threads: int) -> Standalone:
     """The library for a program with fixed shapes, whose last sources are states that start as given."""
     architecture = "x86_64" if triple.startswith("x86_64") else "aarch64"
-    table = layout_of(program, len(states)).bind({}, threads)
+    table = layout_of(program, len(states), threads).bind()
     errors: list[str] = []
     first_errors = []
     for step in program.steps:

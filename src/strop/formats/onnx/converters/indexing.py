@@ -71,9 +71,15 @@ def tensor_scatter(
 
 @converts("ReverseSequence")
 def reverse_sequence(g: OnnxBuilder, x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
-    times, ends = along(g, g.iota(x.shape[time_axis]), x, time_axis), along(g, lengths, x, batch_axis)
+    if {batch_axis, time_axis} != {0, 1}:
+        raise ModelError(f"the axes of batch and time must be 0 and 1, got {batch_axis} and {time_axis}")
+    times, batches = g.unsqueeze(g.iota(x.shape[time_axis]), batch_axis), g.iota(x.shape[batch_axis])
+    ends = g.unsqueeze(lengths, time_axis)
     places = g.where(g.elementwise("less", times, ends), g.sub(g.sub(ends, 1), times), times)
-    return gather_elements(g, x, g.broadcast(places, x.shape), axis=time_axis)
+    if time_axis:
+        return gather_nd(g, x, g.unsqueeze(places, 2), batch_dims=1)
+    pairs = [g.unsqueeze(g.broadcast(part, x.shape[:2]), 2) for part in (places, batches)]
+    return gather_nd(g, x, g.concat(pairs, 2))
 
 
 @converts("OneHot")

@@ -1,0 +1,53 @@
+"""Shortcuts for executables that have none of their own."""
+
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any
+
+from strop.backends.protocol import Executable, Shortcuts
+from strop.graph import Array, Bindings, RunError
+
+_MOST_KNOWN = 512
+_outline = attrgetter("__class__", "dtype", "shape", "strides")
+
+
+class Recall:
+    """Makes any executable `Direct`: sources just like some that the runtime has checked are not checked again."""
+
+    def __init__(self, executable: Executable) -> None:
+        self._run = executable.run
+        self._known: dict[tuple[Any, ...], Bindings] = {}
+
+    def _results(self, sources: Sequence[Array]) -> list[Array] | None:
+        try:
+            bindings = self._known[(*map(_outline, sources),)]
+        except (AttributeError, KeyError, TypeError):
+            return None
+        try:
+            return self._run(sources, bindings.copy())
+        except MemoryError as error:
+            raise out_of_memory(error) from None
+
+    def shortcuts(self, inputs: Sequence[str], outputs: Sequence[str]) -> Shortcuts:
+        names = set(inputs)
+
+        def in_order(*sources: Any) -> Any:
+            results = self._results(sources)
+            return None if results is None else results[0] if len(results) == 1 else tuple(results)
+
+        def by_name(feeds: Any, *states: Array) -> dict[str, Array] | None:
+            if type(feeds) is not dict or feeds.keys() != names:
+                return None
+            results = self._results([*map(feeds.__getitem__, inputs), *states])
+            return None if results is None else dict(zip(outputs, results, strict=True))
+
+        return Shortcuts(in_order, by_name)
+
+    def learn(self, sources: Sequence[Array], bindings: Bindings) -> None:
+        if len(self._known) >= _MOST_KNOWN:
+            self._known.clear()
+        self._known[(*map(_outline, sources),)] = bindings
+
+
+def out_of_memory(error: MemoryError) -> RunError:
+    return RunError(f"there is not enough memory for this call: {error}")
