@@ -165,6 +165,25 @@ def _batched_product(case):
     return case.g.matmul(x, w, out=case.encoding())
 
 
+def _long_product(case):
+    """Two run-time operands, either of which may come transposed, with several chunks or panels."""
+    rows, length, columns = case.pick(
+        (1, 43, 600), (3, 70, 330), (9, 1101, 70), (20, 9001, 1), (200, 300, 5), (7, 2100, 11)
+    )
+    first, second = case.pick((0, 1, 2), (1, 0, 2)), case.pick((0, 1, 2), (1, 0, 2), (0, 2, 1), (1, 2, 0))
+    operands = []
+    for name, sizes, order in (("x", (2, rows, length), first), ("w", (2, length, columns), second)):
+        labels = ("n", "rows", "length") if name == "x" else ("n", "length", "columns")
+        dims = [
+            label if case.is_dynamic and label != "length" else size for label, size in zip(labels, sizes, strict=True)
+        ]
+        encoding, stored = case.encoding(), np.argsort(order)
+        case.arrays.append(random_array(case.rng, [sizes[axis] for axis in stored], encoding.dtype))
+        given = case.g.input(name, [dims[axis] for axis in stored], encoding.dtype, encoding.quantization)
+        operands.append(case.g.transpose(given, order))
+    return case.g.matmul(*operands, out=Encoding(np.float32) if case.is_quantized else None)
+
+
 def _run_time_weights(case):
     x = case.image(channels=(2, 4, 6), sizes=(3, 6))
     groups = case.pick(1, 2)
@@ -184,6 +203,7 @@ def _plain_integers(case):
 
 FAMILIES = {
     **{layer: _single(layer) for layer in ("conv", "pointwise", "depthwise", "grouped", "transposed", "pool")},
+    "long product": _long_product,
     "winograd": _single("dense3x3", channels=(32, 35, 64), sizes=(8, 13, 22)),
     "chain": _chain,
     "branches": _branches,

@@ -131,3 +131,13 @@ def test_half_precision_instructions(precision, plain, channels):
     is_emulated = target.architecture == "x86_64" and not runs_here(target)
     # Sums in float16 round at every step, and one rounding to bfloat16 may fall the other way.
     check(graph, case.arrays, target.emulated() if is_emulated else target, tolerance=8e-3)
+
+
+@pytest.mark.parametrize("length", [37, "length"])
+def test_run_time_operands_multiply_in_bfloat16_when_asked(length):
+    g, rng = strop.Builder(), np.random.default_rng(0)
+    graph = optimize(g.build(g.matmul(g.input("x", (9, length)), g.input("w", (length, 40)))), precision="bfloat16")
+    target = TARGETS["avx512"].for_precision("bfloat16", {"avx512bf16"})
+    assert "vdpbf16ps" in assembly(lower(graph, Machine(target)).module, target)
+    arrays = [rng.standard_normal(shape, np.float32) for shape in ((9, 37), (37, 40))]
+    check(graph, arrays, target if runs_here(target) else target.emulated())

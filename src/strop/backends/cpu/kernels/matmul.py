@@ -1,63 +1,102 @@
 """Batched matrix products whose second operand is not known until the call, and is packed as it is used."""
 
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
 import numpy as np
 
 from strop.backends.cpu.emit import Index, Pointer, Var
-from strop.backends.cpu.kernels.codes import widen_half, zero_point
+from strop.backends.cpu.kernels.codes import widen_half
 from strop.backends.cpu.kernels.epilogue import Epilogue, Place
 from strop.backends.cpu.kernels.kernel import Kernel, Machine
-from strop.backends.cpu.kernels.tile import Tile, accumulate, choose_tile
+from strop.backends.cpu.kernels.operands import Matrices, as_operand
+from strop.backends.cpu.kernels.shuffles import columns_of
+from strop.backends.cpu.kernels.tile import CACHE_LINE, Tile, accumulate, choose_fold, choose_tile, unfold
 from strop.backends.cpu.targets import Dot, Target
 from strop.backends.cpu.targets.target import FLOAT32_DOT, FLOAT64_DOT
-from strop.graph import Dim, Node, Shape, Value
+from strop.graph import FLOAT32, Dim, Expr, Node, TensorType, Value
 from strop.graph.dims import ceil_div, minimum, product, typical
 from strop.ops.contraction import MatMul
+from strop.ops.movement import Transpose
+from strop.passes.driver import Rewriter
+from strop.passes.patterns import Match, made_by, rule
 from strop.plan.fusion import Group
 
 # Enough rows to repay packing a panel, and few enough to stay in cache.
 _BLOCK_ROWS = 192
+_PANEL_BYTES = 64 << 10
+_SUMS_BYTES = 192 << 10
+_FEW_ROWS = 4
+_STREAMS = 8
+"""With one row, a product waits on memory, and reads this many rows of its second operand side by side."""
 
 
-def _dot_for(node: Node, target: Target) -> Dot:
+@dataclass(frozen=True)
+class ProductOnViews(MatMul):
+    """Sees its two operands with their axes in these orders."""
+
+    orders: tuple[tuple[int, ...], ...] = ()
+
+    def infer(self, x: TensorType, w: TensorType, bias: TensorType | None = None) -> TensorType:
+        x, w = (Transpose(order).infer(each) for order, each in zip(self.orders, (x, w), strict=True))
+        return super().infer(x, w, bias)
+
+
+@rule(Match(MatMul, "x", Match(Transpose, "y", name="move")))
+def _swap_operands(g: Rewriter, node: Node, x: Value, y: Value, move: Node) -> Value | None:
+    """x @ y.T == (y @ x.T).T, which for a few rows reads `y` as it lies."""
+    is_few = isinstance(x.shape[-2], int) and x.shape[-2] <= _FEW_ROWS < typical(node.output.shape[-1])
+    if not is_few or not isinstance(move.op, Transpose) or move.op.permutation[-2] != y.rank - 1:
+        return None
+    if x.constant is not None or any(value.encoding != FLOAT32 for value in (x, y, node.output)):
+        return None
+
+    def flipped(value: Value) -> Value:
+        *batch, rows, columns = value.shape
+        return g.reshape(value, (*batch, columns, rows)) if 1 in (rows, columns) else g.move_axis(value, -1, -2)
+
+    *others, inner, outer = move.op.permutation
+    return flipped(g.matmul(g.transpose(y, (*others, outer, inner)), flipped(x)))
+
+
+@rule(Match(MatMul))
+def _read_through_transposes(g: Rewriter, node: Node) -> Value | None:
+    """Packing transposes the second operand for little, and the first may have its rows anywhere."""
+    if type(node.op) is not MatMul or any(x.constant is not None or x.type.is_per_axis for x in node.inputs[:2]):
+        return None
+    sources, orders = list(node.inputs), [tuple(range(x.rank)) for x in node.inputs[:2]]
+    for at, x in enumerate(node.inputs[:2]):
+        if (move := made_by(x, Transpose)) and g.is_sole(x):
+            contiguous = move.op.permutation.index(x.rank - 1) - x.rank
+            if contiguous == -1 or (contiguous == -2 and at == 1 and x.encoding == FLOAT32):
+                sources[at], orders[at] = move.inputs[0], move.op.permutation
+    if sources == node.inputs:
+        return None
+    return g.apply(ProductOnViews(tuple(orders)), *sources, out=node.output.encoding)
+
+
+RULES = (_swap_operands, _read_through_transposes)
+
+
+def _dot_for(node: Node, target: Target, length: Dim) -> Dot:
     x, w = node.inputs[:2]
     if x.dtype.kind not in "iu":
-        return FLOAT64_DOT if x.dtype == np.float64 else FLOAT32_DOT
-    length = x.shape[-1]
+        halves = (dot for dot in target.half_dots if dot.data == x.dtype == w.dtype and dot.sums == np.float32)
+        return next(halves, FLOAT64_DOT if x.dtype == np.float64 else FLOAT32_DOT)
     cannot_wrap = isinstance(length, int) and length * 255**2 < 2**31
     is_exact = x.dtype.itemsize == w.dtype.itemsize == 1 and (cannot_wrap or not x.quantization)
-    return target.integer_dots[-1] if is_exact else FLOAT64_DOT
+    return target.integer_dots[0] if is_exact else FLOAT64_DOT
 
 
-def _matrix(k: Kernel, value: Value, batch: Shape, index: Index) -> Pointer:
-    """An operand's matrix for one index into the broadcast leading axes."""
-    start = k.input(value)
-    stride: Dim = product(value.shape[-2:])
-    for size, own in zip(batch[::-1], value.shape[-3::-1], strict=False):
-        index, position = k.divmod(index, k.size(size))
-        if own != 1:
-            start, stride = start + position * k.size(stride), stride * size
-    return start
-
-
-def _operand(k: Kernel, stored: Var, value: Value, dtype: np.dtype[np.generic]) -> Var:
-    if value.encoding.is_half:
-        return widen_half(k, stored)
-    if not value.quantization or value.type.is_per_axis:  # Per axis, only zero points of zero are accepted.
-        return stored.to(dtype)
-    return stored.to(dtype) - zero_point(value.encoding)
-
-
-def _pack_panel(k: Kernel, tile: Tile, w: Value, source: Pointer, panel: Pointer, counts: list[Index]) -> None:
-    length, columns, depth = k.size(w.shape[-2]), k.size(w.shape[-1]), tile.depth
-    for step in k.range((length + depth - 1) // depth):
-        for vector, count in enumerate(counts):
-            # A row past the end meets zeros in the data, so the last one stands in for it.
-            rows = [
-                source + k.min(step * depth + at, length - 1) * columns + vector * tile.lanes for at in range(depth)
-            ]
-            together = k.concat([_operand(k, row.load(tile.lanes, count), w, panel.dtype) for row in rows])
-            mixed = together.shuffle(np.arange(together.lanes).reshape(depth, -1).T.ravel())
-            (panel + step * tile.step_elements + vector * mixed.lanes).store(mixed)
+def _tile_for(target: Target, dot: Dot, rows: Dim, columns: Dim, length: Dim, may_fold: bool) -> Tile:
+    """All panels are equally wide."""
+    lanes, height, width = target.lanes(dot.sums), max(typical(rows), 1), max(typical(columns), 1)
+    if may_fold and dot == FLOAT32_DOT and isinstance(columns, int) and isinstance(length, int) and width < lanes:
+        return choose_tile(target, dot, height, width, length, 1, choose_fold(target, dot, width, length, 1))
+    vectors = ceil_div(width, lanes)
+    tile = choose_tile(target, dot, height, vectors * lanes, typical(length))
+    return replace(tile, vectors=ceil_div(vectors, ceil_div(vectors, tile.vectors)))
 
 
 def _finish(k: Kernel, node: Node, sums: Var, column: Index, count: Index) -> Var:
@@ -79,54 +118,203 @@ def _finish(k: Kernel, node: Node, sums: Var, column: Index, count: Index) -> Va
     return sums.to(np.float32) * scale
 
 
+@dataclass(frozen=True)
+class _Block:
+    """`height` rows from `top` of one matrix, and a range of its panels."""
+
+    matrix: Index
+    top: Index
+    height: Index
+    first: Index
+    last: Index
+
+
+class _Product:
+    """An item is one panel of columns for one block of rows.
+
+    Neighbouring items are taken together, a chunk of the inner axis at a time, and their sums wait in between.
+    """
+
+    def __init__(self, group: Group, node: Node, machine: Machine) -> None:
+        self.node, operands = node, node.inputs[:2]
+        orders = node.op.orders if isinstance(node.op, ProductOnViews) else [range(x.rank) for x in operands]
+        self.batch, (self.rows, self.columns) = node.output.shape[:-2], node.output.shape[-2:]
+        self.length = operands[0].shape[orders[0][-1]]
+        dot = _dot_for(node, machine.target, self.length)
+        self.x, self.w = map(Matrices, operands, orders, (dot.data, dot.weights))
+        self.is_transposed = orders[1][-1] != operands[1].rank - 1
+        self.tile = tile = _tile_for(machine.target, dot, self.rows, self.columns, self.length, not self.is_transposed)
+        self.width = tile.lanes // tile.fold
+        is_one_tile = isinstance(self.rows, int) and self.rows <= tile.rows
+        self.packs = self.is_transposed or not is_one_tile or tile.depth > 1 or dot.sums.kind == "i"
+        self.blocks, self.panels = ceil_div(self.rows, _BLOCK_ROWS), ceil_div(self.columns, tile.columns)
+        self.k = k = Kernel(machine, "batched product", items=product(self.batch) * self.blocks * self.panels)
+        k.multiply_adds, k.is_integer = node.output.type.size * self.length, dot.sums.kind == "i"
+        k.cycles = (k.multiply_adds + operands[1].type.size) // (tile.lanes * dot.depth)
+        self.epilogue = Epilogue(k, group)
+
+        height = ceil_div(minimum(self.rows, _BLOCK_ROWS), tile.rows) * tile.rows
+        self.chunk: Dim = max(_PANEL_BYTES // (tile.columns * dot.weights.itemsize) // CACHE_LINE, 1) * CACHE_LINE
+        if not self.is_transposed and tile.fold == 1 and typical(operands[1].shape[-1]) > 4 * tile.columns:
+            self.chunk = minimum(self.chunk, _STREAMS * (self.rows + 1 if isinstance(self.rows, Expr) else self.rows))
+        self.panel_sums = height * tile.vectors * tile.lanes
+        self.together = max(_SUMS_BYTES // dot.sums.itemsize // max(typical(self.panel_sums), 1), 1)
+        self.held = k.scratch(dot.sums, self.panel_sums * minimum(self.panels, self.together))
+        self.panel = k.scratch(dot.weights, (self.chunk + tile.depth) * tile.columns)
+        self.column_terms = k.scratch(dot.sums, tile.columns) if self.x.excess else None
+        self.row_terms = k.scratch(dot.sums, height) if self.w.excess else None
+        is_whole_steps = (isinstance(self.length, int) and isinstance(self.chunk, int)) or tile.depth == 1
+        is_in_place = self.x.is_ready and is_whole_steps and self.row_terms is None
+        self.pitch = self.x.strides[-2] if is_in_place else self.chunk + CACHE_LINE
+        self.converted = None if is_in_place else k.scratch(dot.data, height * self.pitch)
+
+    def emit(self) -> Kernel:
+        k = self.k
+        chunk, length = k.size(self.chunk), k.size(self.length)
+        last = k.divmod(k.max(length - 1, 0), chunk)[0] * chunk
+        for block in self._blocks():
+            for start in k.range(0, last, chunk):
+                self._multiply(block, start, chunk, is_last=False)
+            self._multiply(block, last, length - last, is_last=True)
+        return k
+
+    def _blocks(self) -> Iterator[_Block]:
+        k, panels = self.k, self.k.size(self.panels)
+        begin, end = (0, 1) if k.items == 1 else (k.begin, k.end)
+        for line in k.range(k.divmod(begin, panels)[0], k.divmod(end - 1, panels)[0] + 1):
+            matrix, part = k.divmod(line, k.size(self.blocks))
+            top = part * _BLOCK_ROWS
+            height = k.min(k.size(self.rows) - top, _BLOCK_ROWS)
+            start, stop = k.max(begin - line * panels, 0), k.min(end - line * panels, panels)
+            for first in [0] if self.panels == 1 else k.range(start, stop, self.together):
+                yield _Block(matrix, top, height, first, 1 if self.panels == 1 else k.min(first + self.together, stop))
+
+    def _columns_of(self, panel: Index) -> tuple[Index, list[Index]]:
+        """A panel's first column and the count in each vector. Where it can, the last one starts early instead."""
+        k, columns, left = self.k, self.k.size(self.columns), panel * self.tile.columns
+        offsets = range(0, self.tile.columns, self.width)
+        if isinstance(columns, int) and columns >= self.tile.columns:
+            return k.min(left, columns - self.tile.columns), [self.width] * len(offsets)
+        return left, [k.max(k.min(columns - left - at, self.width), 0) for at in offsets]
+
+    def _multiply(self, block: _Block, start: Index, count: Index, *, is_last: bool) -> None:
+        k, tile, pitch = self.k, self.tile, self.k.size(self.pitch)
+        data = self.x.matrix(k, self.batch, block.matrix) + block.top * k.size(self.x.strides[-2]) + start
+        if self.converted is not None:
+            for row in k.range(block.height):
+                self._convert(data + row * k.size(self.x.strides[-2]), self.converted + row * pitch, row, count)
+            data = self.converted
+        weights = self.w.matrix(k, self.batch, block.matrix) + start * k.size(self.w.strides[-2])
+        steps = count if isinstance(count, int) else (count + (tile.depth - 1)) & -tile.depth
+        for panel in k.range(block.first, block.last):
+            left, counts = self._columns_of(panel)
+            if self.is_transposed:
+                self._pack_transposed(weights, left, count)
+            elif self.packs:
+                self._pack(weights, left, count, counts)
+            for first in k.range(0, block.height, tile.rows):
+                rows = [k.min(first + at, block.height - 1) for at in range(tile.rows)]
+                held = self.held + (panel - block.first) * k.size(self.panel_sums) + first * tile.vectors * tile.lanes
+                sums = self._earlier_sums(held, start, rows)
+                vectors = [self.panel + at * tile.lanes * tile.dot.depth for at in range(tile.vectors)]
+                if self.packs:
+                    accumulate(k, tile, sums, [data + row * pitch for row in rows], vectors, steps)
+                else:
+                    self._accumulate_unpacked(sums, [data + row * pitch for row in rows], weights + left, count, counts)
+                if is_last:
+                    self._store(
+                        sums, [block.matrix * k.size(self.rows) + block.top + row for row in rows], left, counts
+                    )
+                    continue
+                for at, total in enumerate(sums):
+                    (held + at * tile.lanes).store(total)
+
+    def _accumulate_unpacked(
+        self, sums: list[Var], rows: Sequence[Pointer], weights: Pointer, count: Index, counts: Sequence[Index]
+    ) -> None:
+        k, lanes = self.k, self.tile.lanes
+        for step in k.range(count, carry=sums):
+            source = weights + step * k.size(self.w.strides[-2])
+            vectors = [self.w.load(k, source + at * lanes, lanes, size) for at, size in enumerate(counts)]
+            for at, row in enumerate(rows):
+                own, operands = (
+                    slice(at * len(counts), (at + 1) * len(counts)),
+                    ((row + step).load().splat(lanes), vectors),
+                )
+                sums[own] = k.target.instructions.dot_row(k, self.tile.dot, sums[own], [operands])
+
+    def _earlier_sums(self, held: Pointer, start: Index, rows: Sequence[Index]) -> list[Var]:
+        """Those of earlier chunks, and what makes up for this one's operands being shifted."""
+        k, tile = self.k, self.tile
+        sums = [k.full(0, tile.dot.sums, tile.lanes)] * (tile.rows * tile.vectors)
+        if (is_later := start > 0) is not False:
+            with k.when(is_later, sums):
+                sums[:] = [(held + at * tile.lanes).load(tile.lanes) for at in range(len(sums))]
+        for at in range(len(sums)):
+            row, vector = divmod(at, tile.vectors)
+            if self.column_terms is not None:
+                sums[at] -= (self.column_terms + vector * tile.lanes).load(tile.lanes)
+            if self.row_terms is not None:
+                sums[at] -= (self.row_terms + rows[row]).load()
+        return sums
+
+    def _store(self, sums: Sequence[Var], rows: Sequence[Index], left: Index, counts: Sequence[Index]) -> None:
+        k, tile, width = self.k, self.tile, self.width
+        places = [Place(row, left + at * width, count) for row in rows for at, count in enumerate(counts)]
+        totals = [merged.part(at, width) for merged in unfold(k, tile, sums) for at in range(0, tile.lanes, width)]
+        results = [_finish(k, self.node, total, at.column, at.count) for total, at in zip(totals, places, strict=False)]
+        self.epilogue.store(results, places, in_steps=self.x.tensor.quantization is not None)
+
+    def _convert(self, source: Pointer, target: Pointer, row: Index, count: Index) -> None:
+        """A row of data, with zeros up to a whole step."""
+        k, dot, lanes = self.k, self.tile.dot, self.tile.lanes * self.tile.dot.depth
+        for at, size in k.tiles(count, lanes):
+            (target + at).store(self.x.load(k, source + at, size))
+        (target + count).store(k.full(0, dot.data, lanes))
+        if self.row_terms is not None:
+            total = [k.full(0, dot.sums, self.tile.lanes)]
+            for at in k.range(0, count, lanes, total):
+                ones = k.full(1, dot.weights, lanes)
+                total[0] = k.target.instructions.dot(k, dot, total[0], (target + at).load(lanes), ones)
+            centred = k.fold(total[0], operator.add) - k.index(count * self.x.excess).to(dot.sums)
+            (self.row_terms + row).store(centred * self.w.excess)
+
+    def _pack(self, weights: Pointer, left: Index, count: Index, counts: Sequence[Index]) -> None:
+        k, tile, depth, pitch = self.k, self.tile, self.tile.depth, self.k.size(self.w.strides[-2])
+        totals = [k.full(0, tile.dot.sums, tile.lanes)] * (len(counts) if self.column_terms else 0)
+
+        def pack_step(first: Index, rest: Index) -> None:
+            """Rows past the `rest` count as zeros."""
+            rows = range(rest if isinstance(rest, int) else depth)
+            sources = [weights + (first + k.min(at, rest - 1)) * pitch + left for at in rows]
+            for vector, lanes in enumerate(counts):
+                parts = [self.w.load(k, source + vector * self.width, self.width, lanes) for source in sources]
+                parts = [k.select(rest > at, x, k.full(0, x.dtype, x.lanes)) for at, x in enumerate(parts)]
+                mixed = as_operand(k, parts, tile.dot.weights, depth)
+                (self.panel + first * tile.columns + vector * mixed.lanes).store(mixed)
+                if totals:
+                    ones = k.full(1, tile.dot.data, mixed.lanes)
+                    totals[vector] = k.target.instructions.dot(k, tile.dot, totals[vector], ones, mixed)
+
+        whole = count - count % depth if depth > 1 else count
+        for first in k.range(0, whole, depth, totals):
+            pack_step(first, depth)
+        if depth > 1 and (has_rest := whole < count) is not False:
+            with k.when(has_rest, totals):
+                pack_step(whole, count - whole)
+        for vector, total in enumerate(totals):
+            assert self.column_terms is not None
+            (self.column_terms + vector * tile.lanes).store(total * self.x.excess)
+
+    def _pack_transposed(self, weights: Pointer, left: Index, count: Index) -> None:
+        """Spare lanes repeat the last column."""
+        k, last, pitch = self.k, self.k.size(self.columns - 1), self.k.size(self.w.strides[-1])
+        for first in k.range(0, self.tile.columns, self.width):
+            sources = [weights + k.min(left + first + lane, last) * pitch for lane in range(self.width)]
+            for at, vector in columns_of(k, sources, count, FLOAT32):
+                (self.panel + at * self.tile.columns + first).store(vector)
+
+
 def generate(group: Group, machine: Machine) -> list[Kernel]:
-    """An item is one panel of columns for one block of rows."""
-    node = group.head
-    assert node is not None
-    x, w = node.inputs[:2]
-    *batch, rows, columns = node.output.shape
-    length, dot = x.shape[-1], _dot_for(node, machine.target)
-    lanes = machine.target.lanes(dot.sums)
-    tile = choose_tile(machine.target, dot, typical(rows), max(typical(columns), lanes), typical(length))
-    blocks, panels = ceil_div(rows, _BLOCK_ROWS), ceil_div(columns, tile.columns)
-    k = Kernel(machine, "batched product", items=product(batch) * blocks * panels)
-    k.multiply_adds, k.is_integer = node.output.type.size * length, dot.sums.kind == "i"
-    k.cycles = k.multiply_adds // (lanes * dot.depth)
-    epilogue = Epilogue(k, group)
-    padded = ceil_div(length, dot.depth) * dot.depth
-    panel = k.scratch(dot.weights, padded * tile.columns)
-    converts = x.dtype != dot.data
-    converted = k.scratch(dot.data, minimum(rows, _BLOCK_ROWS) * (padded + 1)) if converts else None
-    for item in k.each_item():
-        block, panel_index = k.divmod(item, k.size(panels))
-        matrix, block = k.divmod(block, k.size(blocks))
-        top, left = block * _BLOCK_ROWS, panel_index * tile.columns
-        height = k.min(k.size(rows) - top, _BLOCK_ROWS)
-        data, pitch = _matrix(k, x, tuple(batch), matrix) + top * k.size(length), k.size(length)
-        if converted is not None:
-            with k.when(True if k.items == 1 else (k.index(panel_index) == 0) | (k.begin == item)):
-                for row in k.range(height):
-                    target = converted + row * k.size(padded + 1)
-                    for at, count in k.tiles(pitch, lanes):
-                        (target + at).store(
-                            _operand(k, (data + row * pitch + at).load(lanes, count), x, dot.data), count
-                        )
-                    (target + pitch).store(k.full(0, dot.data))
-            data, pitch = converted, k.size(padded + 1)
-        offsets = range(0, tile.columns, lanes)
-        is_even = isinstance(columns, int) and columns % tile.columns == 0
-        counts = [lanes if is_even else k.max(k.min(k.size(columns) - left - at, lanes), 0) for at in offsets]
-        _pack_panel(k, tile, w, _matrix(k, w, tuple(batch), matrix) + left, panel, counts)
-        for first in k.range(0, height, tile.rows):
-            chosen = [k.min(first + at, height - 1) for at in range(tile.rows)]
-            sums = [k.full(0, dot.sums, lanes)] * (tile.rows * tile.vectors)
-            vectors = [panel + at * dot.depth for at in offsets]
-            accumulate(k, tile, sums, [data + row * pitch for row in chosen], vectors, k.size(padded))
-            places = [
-                Place(matrix * k.size(rows) + top + row, left + at, count)
-                for row in chosen
-                for at, count in zip(offsets, counts, strict=True)
-            ]
-            results = [_finish(k, node, total, at.column, at.count) for total, at in zip(sums, places, strict=True)]
-            epilogue.store(results, places, in_steps=x.quantization is not None)
-    return [k]
+    assert group.head is not None
+    return [_Product(group, group.head, machine).emit()]

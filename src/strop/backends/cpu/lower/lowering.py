@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from strop.backends.cpu.emit import module_text
 from strop.backends.cpu.kernels import map as map_kernels
+from strop.backends.cpu.kernels import matmul
 from strop.backends.cpu.kernels.checks import check_sizes
 from strop.backends.cpu.kernels.kernel import Kernel, Machine
 from strop.backends.cpu.lower.chains import chain_steps
@@ -16,6 +17,7 @@ from strop.graph.dims import product
 from strop.ops.control import If, While
 from strop.ops.elementwise import Reinterpret
 from strop.ops.movement import Concat, Reshape, Slice
+from strop.passes.driver import Rewriter
 from strop.plan.fusion import Group, fuse
 from strop.plan.legalize import legalize
 
@@ -89,6 +91,7 @@ class _Lowering:
 
     def add_graph(self, graph: Graph) -> None:
         legalize(graph)
+        Rewriter(graph).run(*matmul.RULES, sweeps=1)
         groups = fuse(graph, _takes_tail)
         # A reshape after a transposition may be read together with that.
         aliases = [group for group in groups if _is_alias(group) and not isinstance(group.nodes[0].op, Reshape)]
