@@ -18,8 +18,6 @@ _LONGEST_SEQUENCE = 4096
 
 @spells(Composite)
 def _composite(g: Speller, node: Node, op: Composite) -> list[Value]:
-    if op.defines:
-        raise UnsupportedError(f"Arm NN has no {op.name}")
     return op.expand_node(g, node, node.inputs)
 
 

@@ -46,7 +46,7 @@ class Speller(Builder):
             return outputs
         node = self.nodes.pop()
         rule = next((_RULES[kind] for kind in type(op).__mro__ if kind in _RULES), None)
-        if rule is None:
+        if rule is None or op.defines:
             raise UnsupportedError(f"Arm NN has no {op.name}")
         if not all(value.type.is_static for value in (*inputs, *outputs)):
             raise UnsupportedError("Arm NN has no shapes that depend on data")
