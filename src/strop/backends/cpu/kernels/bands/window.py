@@ -1,7 +1,7 @@
 """Layers that treat each channel alone. A vector runs over channels, or over pixels too where those are few."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from strop.backends.cpu.emit import Index, Pointer, Var
@@ -129,20 +129,20 @@ class WindowStage(Stage):
         for first in k.range(start, k.select(is_long, start, stop)):
             yield first, 1, 1
 
+    def _blocks(self, k: Kernel, sink: Sink) -> Iterator[Block]:
+        channels, width = self.geometry.channels, self.full_width
+        for channel in k.range(0, channels - channels % width, width):
+            yield Block(channel, width, width)
+        yield from filter(None, [self.last_block(sink)])
+
     def strips(self, k: Kernel, source: Plane, sink: Sink, top: Index, bottom: Index) -> Iterator[Strip]:
-        y, x, channels = self.geometry.y, self.geometry.x, self.geometry.channels
-        kinds = [Block(0, self.full_width, self.full_width)] * (channels >= self.full_width)
-        for row in [top] if self.is_vertical else k.range(top, bottom):
-            for kind in filter(None, [*kinds, self.last_block(sink)]):
-                span = (top, bottom) if self.is_vertical else (0, k.size(x.outputs))
+        """Channels are the outer loop, so that a block's weights and the rows that it reads again stay close."""
+        y, x = self.geometry.y, self.geometry.x
+        span = (top, bottom) if self.is_vertical else (0, k.size(x.outputs))
+        for kind in self._blocks(k, sink):
+            for row in [top] if self.is_vertical else k.range(top, bottom):
                 for first, length, pixels in self._pieces(k, *span, kind):
                     at = (first, 0) if self.is_vertical else (row, first)
-                    window = source.at(at[0] * y.stride, at[1] * x.stride)
-                    is_whole = kind.count == self.full_width
-                    for channel in (
-                        k.range(0, channels - channels % kind.width, kind.width) if is_whole else [kind.channel]
-                    ):
-                        block = Block(
-                            channel, kind.count, kind.width if pixels > 1 else max(kind.width, self.depth), pixels
-                        )
-                        yield Strip(block, *at, length, window + channel, self.along.stride, channels)
+                    window = source.at(at[0] * y.stride, at[1] * x.stride) + kind.channel
+                    block = replace(kind, width=kind.width if pixels > 1 else max(kind.width, self.depth), pixels=pixels)
+                    yield Strip(block, *at, length, window, self.along.stride, source.channels)
