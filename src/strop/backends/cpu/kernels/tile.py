@@ -117,6 +117,11 @@ def choose_tile(target: Target, dot: Dot, rows: int, columns: int, length: int, 
     return min(fitting, key=lambda tile: tile_cycles(tile, target, rows, columns, steps))
 
 
+def block_steps(tile: Tile, steps: int, most: int) -> int:
+    """The longest even part of `steps` that is no longer than `most`; all of them if such parts would be short."""
+    return next((part for part in range(min(most, steps), most // 3, -1) if steps % part == 0), steps)
+
+
 def pack_panels(tile: Tile, weights: Array) -> Array:
     """[..., columns, runs, length] as [..., panels, runs, steps, the tile's columns, depth], padded with zeros."""
     *outer, columns, runs, length = weights.shape

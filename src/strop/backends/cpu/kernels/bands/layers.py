@@ -16,7 +16,7 @@ from strop.ops.reduction import Pool
 from strop.plan.fusion import Group
 
 # Bytes per cycle at which weights arrive from main memory.
-_MEMORY_RATE = 4
+_MEMORY_RATE = 8
 
 
 def is_banded(node: Node) -> bool:

@@ -167,7 +167,7 @@ class Stage:
     @cached_property
     def padded_width(self) -> Dim:
         x = self.geometry.x
-        return x.before + x.size + x.after + -x.outputs % self.column_unit
+        return x.before + x.size + x.after + -x.outputs % self.column_unit * x.stride
 
     @cached_property
     def input_row_bytes(self) -> int:

@@ -5,6 +5,7 @@ For quantized layers the transforms are integer ones, so the sums are exactly th
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from strop.backends.cpu.kernels.tile import (
     Tile,
     Upcoming,
     accumulate,
+    block_steps,
     choose_tile,
     pack_panels,
     tile_cycles,
@@ -43,16 +45,12 @@ def _combine(k: Kernel, factors: Sequence[float], terms: Sequence[Var]) -> Var:
 
 def _apply_data(k: Kernel, matrix: Array, terms: Sequence[Var]) -> list[Var]:
     """Rows for the points p and -p share their even and odd halves."""
-    odd = np.arange(len(terms)) % 2
     results: list[Var] = []
     while len(results) < len(matrix):
         row, following = matrix[len(results)], matrix[(len(results) + 1) % len(matrix)]
-        if len(matrix) > 4 and np.array_equal(row * (2 * odd - 1), following):
-            evens, odds = _combine(k, (row * (1 - odd)).tolist(), terms), _combine(k, (row * odd).tolist(), terms)
-            results += [odds + evens, odds - evens]
-        elif len(matrix) > 4 and np.array_equal(row * (1 - 2 * odd), following):
-            evens, odds = _combine(k, (row * (1 - odd)).tolist(), terms), _combine(k, (row * odd).tolist(), terms)
-            results += [evens + odds, evens - odds]
+        if np.count_nonzero(row) > 2 and np.array_equal(abs(row), abs(following)):
+            same, opposite = (_combine(k, (row * (row == sign * following)).tolist(), terms) for sign in (1, -1))
+            results += [same + opposite, same - opposite]
         else:
             results.append(_combine(k, row.tolist(), terms))
     return results
@@ -60,13 +58,13 @@ def _apply_data(k: Kernel, matrix: Array, terms: Sequence[Var]) -> list[Var]:
 
 def _apply_output(k: Kernel, matrix: Array, terms: Sequence[Var]) -> list[Var]:
     """Columns for the points p and -p enter each row as their sum or their difference."""
+    pairs = np.flatnonzero((abs(matrix[:, :-1]) == abs(matrix[:, 1:])).all(0) & matrix[:, 1:].all(0))
     results = []
     for row in matrix.tolist():
         merged = list(terms)
-        for at in range(1, len(row) - 2, 2):
-            if abs(row[at]) == abs(row[at + 1]):
-                merged[at] = terms[at] + terms[at + 1] if row[at] == row[at + 1] else terms[at] - terms[at + 1]
-                row[at + 1] = 0
+        for at in pairs:
+            merged[at] = terms[at] + terms[at + 1] if row[at] == row[at + 1] else terms[at] - terms[at + 1]
+            row[at + 1] = 0
         results.append(_combine(k, row, merged))
     return results
 
@@ -111,20 +109,26 @@ def _tile_origin(k: Kernel, axis: Axis, along: Transform, tile: Index) -> Index:
 def winograd_stages(group: Group, geometry: Geometry, products: Products, target: Target) -> Iterator["Winograd"]:
     """The tile sizes that this layer could use, within float32's accuracy or the integers' range."""
     y, x, weights = geometry.y, geometry.x, products.weights
-    if (y.stride, x.stride) != (1, 1) or geometry.taps < 3 or weights.dtype == np.float64:
+    if weights.dtype == np.float64 or weights.shape[-1] != geometry.channels or len(weights) < target.lanes():
         return
-    if weights.shape[-1] != geometry.channels or min(geometry.channels, len(weights)) < target.lanes():
-        return
-    # Errors grow with the number of points, and multiply over the two axes.
-    most = MOST_POSITIONS if min(y.taps, x.taps) == 1 and not products.is_integer else 6
-    for outputs in (2, 4):
-        if outputs + max(y.taps, x.taps) - 1 > most:
+    options = [(y, x, products)]
+    if x.taps > 1 and x.dilation == 1:  # Only columns are transformed, and a row of taps is one run of channels.
+        options.append((y, Axis(1, 1), replace(products, weights=weights.reshape(len(weights), y.taps, 1, -1))))
+    for *axes, layer in options:
+        phase_taps = [ceil_div(axis.taps, axis.stride) for axis in axes]
+        if layer.weights.shape[-1] < target.lanes() or any(axis.stride > 1 < axis.dilation for axis in axes):
             continue
-        down, across = (
-            transform(outputs if axis.taps > 1 else 1, axis.taps, integer=products.is_integer) for axis in (y, x)
-        )
-        if not products.is_integer or _stays_exact(products, down, across):
-            yield Winograd(group, geometry, products, target, down, across)
+        # Errors grow with the number of points, and multiply over the two axes.
+        most = MOST_POSITIONS if min(phase_taps) == 1 and not products.is_integer else 6
+        for outputs in (2, 4):
+            if not outputs < outputs + max(phase_taps) - 1 <= most:
+                continue
+            down, across = (
+                transform(outputs if axis.taps > axis.stride else 1, axis.taps, axis.stride, integer=layer.is_integer)
+                for axis in axes
+            )
+            if not layer.is_integer or _stays_exact(layer, down, across):
+                yield Winograd(group, geometry, layer, target, down, across)
 
 
 def _stays_exact(products: Products, down: Transform, across: Transform) -> bool:
@@ -145,6 +149,7 @@ class Winograd(Stage):
     ) -> None:
         super().__init__(group, geometry)
         self.target, self.down, self.across = target, down, across
+        self.run_length = products.weights.shape[-1]
         self.arithmetic = choose_arithmetic(products, target.integer_dots[-1:])
         self.storage, self.is_integer = self.arithmetic.storage, products.is_integer
         self.name = f"winograd {down.outputs}x{across.outputs}"
@@ -152,9 +157,9 @@ class Winograd(Stage):
         self.positions = down.positions * across.positions
         self.multiply_adds_per_pixel = products.weights.size
         self.weight_bytes = (
-            products.weights.size // geometry.taps * self.positions * self.arithmetic.dot.weights.itemsize
+            geometry.output_channels * self.run_length * self.positions * self.arithmetic.dot.weights.itemsize
         )
-        per_position = geometry.channels * self.storage.dtype.itemsize + 4 * geometry.output_channels
+        per_position = self.run_length * self.storage.dtype.itemsize + 4 * geometry.output_channels
         self._tile_bytes = self.positions * per_position
         self.overreads = self.ends_chain = True
         self.prepare(typical(geometry.y.outputs), 0)
@@ -170,7 +175,7 @@ class Winograd(Stage):
 
     def _tile_for(self, tiles: int) -> Tile:
         geometry = self.geometry
-        return choose_tile(self.target, self.arithmetic.dot, tiles, geometry.output_channels, geometry.channels)
+        return choose_tile(self.target, self.arithmetic.dot, tiles, geometry.output_channels, self.run_length)
 
     def prepare(self, usual_rows: int, most_rows: Dim) -> None:
         tiles = self._batches(usual_rows)[1]
@@ -181,9 +186,9 @@ class Winograd(Stage):
     def estimate(self, rows: int) -> float:
         geometry, (batches, tiles) = self.geometry, self._batches(rows)
         tile = self._tile_for(tiles)
-        steps = ceil_div(geometry.channels, tile.depth)
+        steps = ceil_div(self.run_length, tile.depth)
         products = tile_cycles(tile, self.target, tiles, geometry.output_channels, steps)
-        vectors = (geometry.channels / tile.depth + geometry.output_channels) / tile.lanes
+        vectors = ceil_div(steps, tile.lanes) + ceil_div(geometry.output_channels, tile.lanes)
         return batches * self.positions * (products + 3.0 * tiles * vectors)
 
     def scratch_bytes(self, rows: int) -> int:
@@ -203,7 +208,7 @@ class Winograd(Stage):
         tile_columns = k.size(_tiles_along(x, self.across, x.outputs))
         capacity = self.passes * tile.rows
         panels = ceil_div(geometry.output_channels, tile.columns)
-        inputs = _Matrices(k, dot.data, self.positions, capacity, geometry.channels)
+        inputs = _Matrices(k, dot.data, self.positions, capacity, self.run_length)
         sums = _Matrices(k, dot.sums, self.positions, capacity, panels * tile.columns)
         first_panel, last_panel = share.of(panels)
         channels = first_panel * tile.columns, k.min(last_panel * tile.columns, geometry.output_channels)
@@ -226,9 +231,9 @@ class Winograd(Stage):
         self, k: Kernel, source: Plane, row: Index, column: Index, inputs: "_Matrices", number: Index
     ) -> None:
         y, x, down, across = self.geometry.y, self.geometry.x, self.down, self.across
-        lanes = min(k.target.lanes(self.storage.dtype), 1 << (self.geometry.channels - 1).bit_length())
-        for channel in k.range(0, self.geometry.channels, lanes):
-            corner = source.at(row, column) + channel
+        lanes = min(k.target.lanes(self.storage.dtype), 1 << (self.run_length - 1).bit_length())
+        for channel in k.range(0, self.run_length, lanes):
+            corner = source.at(row * y.stride, column * x.stride) + channel
             target = inputs.at(0, number) + channel
             steps = y.dilation * source.pitch, x.dilation * source.channels
             _transform(k, _apply_data, (down.data, across.data), corner, steps, target, inputs.pitch, lanes)
@@ -239,47 +244,33 @@ class Winograd(Stage):
         tile = self.tile
         panels, steps = (
             ceil_div(self.geometry.output_channels, tile.columns),
-            ceil_div(self.geometry.channels, tile.depth),
+            ceil_div(self.run_length, tile.depth),
         )
-        panel_elements = steps * tile.step_elements
-        weights = k.packed(tile.dot.weights, self.positions * panels * panel_elements, self._packed_weights)
+        weights = k.packed(tile.dot.weights, self.positions * panels * steps * tile.step_elements, self._packed_weights)
+        # Short sums round less, which the output transform would magnify, and their weights stay in the nearest cache.
+        block = block_steps(tile, steps, _SHORT_SUM)
+        length, blocks = min(block * tile.depth, self.run_length), steps // block
         for position in k.range(self.positions):
             for index in k.range(first, last):
-                panel = weights + (position * panels + index) * panel_elements
-                following = k.select(index + 1 < last, 1, panels + first - index)
-                vectors = [panel + at * tile.lanes * tile.depth for at in range(tile.vectors)]
-                for at in k.range((tiles + tile.rows - 1) // tile.rows):
-                    upcoming = Upcoming.part(panel + following * panel_elements, tile, steps, at, self.passes)
-                    rows = [inputs.at(position, at * tile.rows) + row * inputs.width for row in range(tile.rows)]
-                    corner = sums.at(position, at * tile.rows) + index * tile.columns
-                    slots = itertools.product(range(tile.rows), range(tile.vectors))
-                    self._sum_tile(
-                        k, rows, vectors, [corner + a * sums.width + b * tile.lanes for a, b in slots], upcoming
-                    )
-
-    def _sum_tile(
-        self,
-        k: Kernel,
-        rows: Sequence[Pointer],
-        vectors: Sequence[Pointer],
-        targets: Sequence[Pointer],
-        upcoming: Upcoming,
-    ) -> None:
-        """The output transform magnifies rounding errors, so long float sums are made of short ones."""
-        tile, channels = self.tile, self.geometry.channels
-        lengths = range(_SHORT_SUM, _SHORT_SUM // 2, -1)
-        length = channels if self.is_integer else next((n for n in lengths if channels % n == 0), channels)
-        for first in k.range(0, channels, length):
-            totals = [k.full(0, tile.dot.sums, tile.lanes)] * len(targets)
-            data, weights = [row + first for row in rows], [vector + first * tile.columns for vector in vectors]
-            accumulate(
-                k, tile, totals, data, weights, length, may_overread=self.is_integer, upcoming=upcoming.after(first)
-            )
-            if length < channels:
-                with k.when(first > 0, totals):
-                    totals[:] = [total + target.load(tile.lanes) for total, target in zip(totals, targets, strict=True)]
-            for total, target in zip(totals, targets, strict=True):
-                target.store(total)
+                for part in k.range(blocks):
+                    start = weights + ((position * panels + index) * blocks + part) * (block * tile.step_elements)
+                    is_last = index * blocks + part + 1 == last * blocks
+                    following = start + k.select(is_last, (panels - last + first) * blocks + 1, 1) * (block * tile.step_elements)
+                    vectors = [start + at * tile.lanes * tile.depth for at in range(tile.vectors)]
+                    for at in k.range((tiles + tile.rows - 1) // tile.rows):
+                        corner = inputs.at(position, at * tile.rows) + part * length
+                        rows = [corner + row * inputs.width for row in range(tile.rows)]
+                        corner = sums.at(position, at * tile.rows) + index * tile.columns
+                        slots = itertools.product(range(tile.rows), range(tile.vectors))
+                        targets = [corner + a * sums.width + b * tile.lanes for a, b in slots]
+                        totals = [k.full(0, tile.dot.sums, tile.lanes)] * len(targets)
+                        upcoming = Upcoming.part(following, tile, block, at, self.passes)
+                        accumulate(k, tile, totals, rows, vectors, length, may_overread=self.is_integer, upcoming=upcoming)
+                        if blocks > 1:
+                            with k.when(part > 0, totals):
+                                totals[:] = [total + target.load(tile.lanes) for total, target in zip(totals, targets, strict=True)]
+                        for total, target in zip(totals, targets, strict=True):
+                            target.store(total)
 
     def _transform_output(
         self, k: Kernel, sums: "_Matrices", number: Index, pixels: Pointer, channels: tuple[Index, Index]

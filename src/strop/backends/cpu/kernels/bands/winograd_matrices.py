@@ -44,8 +44,25 @@ def _polynomial(roots: list[Fraction], length: int) -> list[Fraction]:
 
 
 @functools.cache
-def transform(outputs: int, taps: int, *, integer: bool) -> Transform:
-    """With `integer`, all three matrices are whole numbers and the divisions are left to `scale`."""
+def transform(outputs: int, taps: int, stride: int = 1, *, integer: bool) -> Transform:
+    """With `integer`, all three matrices are whole numbers and the divisions are left to `scale`.
+
+    Under a stride, each phase of the taps is a plain convolution of its own phase of the inputs.
+    """
+    phases = [_unstrided(outputs, len(range(at, taps, stride)), integer) for at in range(min(stride, taps))]
+    inputs, taps_picked = np.eye((outputs - 1) * stride + taps, dtype=int), np.eye(taps, dtype=int)
+    scale = math.lcm(*(phase.scale for phase in phases))
+    return Transform(
+        np.vstack([phase.data @ inputs[at::stride] for at, phase in enumerate(phases)]),
+        np.vstack([phase.weights @ taps_picked[at::stride] for at, phase in enumerate(phases)]),
+        np.hstack([phase.output * (scale // phase.scale) for phase in phases]),
+        scale,
+    )
+
+
+def _unstrided(outputs: int, taps: int, integer: bool) -> Transform:
+    if taps == 1:
+        return Transform(np.eye(outputs, dtype=int), np.ones((outputs, 1), int), np.eye(outputs, dtype=int))
     positions = outputs + taps - 1
     points = [
         Fraction(point) for point in (_FLOAT_POINTS if positions == 6 and not integer else _POINTS)[: positions - 1]
