@@ -81,6 +81,8 @@ def tile_cycles(tile: Tile, target: Target, rows: int, columns: int, steps: floa
     finishing = (per_vector + tile.dot.row_pairs) * tile.vectors * tile.rows + 6
     whole, rest = divmod(ceil_div(columns * tile.fold, tile.lanes), tile.vectors)
     cycles = whole * (steps * tile.step_cycles(target) + finishing)
+    if rows > tile.rows and steps * tile.step_elements * tile.dot.weights.itemsize > 0.75 * target.l2_bytes:
+        cycles *= 1.12  # Each pass fetches the panel anew.
     if rest:
         # A narrower last panel is a second copy of the code, worth avoiding where it gains little.
         last = tile_cycles(
@@ -104,8 +106,13 @@ def choose_fold(target: Target, dot: Dot, columns: int, length: int, runs: int) 
 
 
 @functools.lru_cache(maxsize=4096)
-def choose_tile(target: Target, dot: Dot, rows: int, columns: int, length: int, runs: int = 1, fold: int = 1) -> Tile:
-    """The fastest tile for `rows` by `columns` sums over `runs` runs of `length` elements each."""
+def choose_tile(
+    target: Target, dot: Dot, rows: int, columns: int, length: int, runs: int = 1, fold: int = 1, line: int = 0
+) -> Tile:
+    """The fastest tile for `rows` by `columns` sums over `runs` runs of `length` elements each.
+
+    The rows may lie in separate lines of `line` each. A tile that spans lines looks up each row's address.
+    """
     lanes = min(target.lanes(dot.sums), max(fold << (columns - 1).bit_length(), 16 // dot.sums.itemsize))
     steps = runs * ceil_div(length, dot.depth * fold)
     candidates = [
@@ -114,7 +121,19 @@ def choose_tile(target: Target, dot: Dot, rows: int, columns: int, length: int, 
         for width in range(1, min(ceil_div(columns * fold, lanes), 8) + 1)
     ]
     fitting = (tile for tile in candidates if tile.fits(target))
-    return min(fitting, key=lambda tile: tile_cycles(tile, target, rows, columns, steps))
+
+    def cycles(tile: Tile) -> float:
+        if line and fits_lines(tile.rows, line):
+            return tile_cycles(tile, target, line, columns, steps) * rows / line
+        lookups = bool(line) * rows * ceil_div(columns, tile.columns)
+        return tile_cycles(tile, target, rows, columns, steps) + lookups
+
+    return min(fitting, key=cycles)
+
+
+def fits_lines(rows: int, line: int) -> bool:
+    """Whether tiles of so many rows cover a line with next to no waste."""
+    return -line % rows <= line // 50
 
 
 def block_steps(tile: Tile, steps: int, most: int) -> int:

@@ -85,9 +85,10 @@ class Dense(Stage):
         self.prepare(typical(y.outputs), 0)
 
     def _tile_for(self, rows: int) -> Tile:
-        pixels = rows * typical(self.geometry.x.outputs)
+        width = self.geometry.x.outputs
+        pixels, line = rows * typical(width), width if isinstance(width, int) and width > 1 else 0
         return choose_tile(
-            self.target, self.arithmetic.dot, pixels, self.columns, self.run_length, self.runs, self.fold
+            self.target, self.arithmetic.dot, pixels, self.columns, self.run_length, self.runs, self.fold, line
         )
 
     def prepare(self, usual_rows: int, most_rows: Dim) -> None:

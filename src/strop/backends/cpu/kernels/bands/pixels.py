@@ -8,6 +8,7 @@ import numpy as np
 from strop.backends.cpu.emit import Index, Pointer
 from strop.backends.cpu.kernels.bands.stage import Geometry, Plane
 from strop.backends.cpu.kernels.kernel import Kernel
+from strop.backends.cpu.kernels.tile import fits_lines
 from strop.graph import Dim
 from strop.graph.dims import ceil_div
 
@@ -84,7 +85,7 @@ class PixelWalk:
                     tile = [Pixel(window + at * steps[0], target + at * steps[1], first, at) for at in range(count)]
                     yield row * ceil_div(width, count) + index, tile
 
-        if isinstance(width, int) and -width % count <= width // 50 and not all(side.is_even for side in sides):
+        if isinstance(width, int) and fits_lines(count, width) and not all(side.is_even for side in sides):
             return by_rows
         tables = [None if side.is_even else self._offset_table(side) for side in sides]
         # Starting the last set early keeps all distances within a set constant.

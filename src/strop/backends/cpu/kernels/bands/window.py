@@ -144,5 +144,7 @@ class WindowStage(Stage):
                 for first, length, pixels in self._pieces(k, *span, kind):
                     at = (first, 0) if self.is_vertical else (row, first)
                     window = source.at(at[0] * y.stride, at[1] * x.stride) + kind.channel
-                    block = replace(kind, width=kind.width if pixels > 1 else max(kind.width, self.depth), pixels=pixels)
+                    block = replace(
+                        kind, width=kind.width if pixels > 1 else max(kind.width, self.depth), pixels=pixels
+                    )
                     yield Strip(block, *at, length, window, self.along.stride, source.channels)

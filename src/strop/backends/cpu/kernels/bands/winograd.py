@@ -255,7 +255,9 @@ class Winograd(Stage):
                 for part in k.range(blocks):
                     start = weights + ((position * panels + index) * blocks + part) * (block * tile.step_elements)
                     is_last = index * blocks + part + 1 == last * blocks
-                    following = start + k.select(is_last, (panels - last + first) * blocks + 1, 1) * (block * tile.step_elements)
+                    following = start + k.select(is_last, (panels - last + first) * blocks + 1, 1) * (
+                        block * tile.step_elements
+                    )
                     vectors = [start + at * tile.lanes * tile.depth for at in range(tile.vectors)]
                     for at in k.range((tiles + tile.rows - 1) // tile.rows):
                         corner = inputs.at(position, at * tile.rows) + part * length
@@ -265,10 +267,15 @@ class Winograd(Stage):
                         targets = [corner + a * sums.width + b * tile.lanes for a, b in slots]
                         totals = [k.full(0, tile.dot.sums, tile.lanes)] * len(targets)
                         upcoming = Upcoming.part(following, tile, block, at, self.passes)
-                        accumulate(k, tile, totals, rows, vectors, length, may_overread=self.is_integer, upcoming=upcoming)
+                        accumulate(
+                            k, tile, totals, rows, vectors, length, may_overread=self.is_integer, upcoming=upcoming
+                        )
                         if blocks > 1:
                             with k.when(part > 0, totals):
-                                totals[:] = [total + target.load(tile.lanes) for total, target in zip(totals, targets, strict=True)]
+                                totals[:] = [
+                                    total + target.load(tile.lanes)
+                                    for total, target in zip(totals, targets, strict=True)
+                                ]
                         for total, target in zip(totals, targets, strict=True):
                             target.store(total)
 
