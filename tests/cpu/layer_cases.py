@@ -107,11 +107,13 @@ class Case:
 
     def tail(self, x, earlier=None):
         g = self.g
-        match self.pick("none", "clip", "clip", "swish", "scale", "residual"):
+        match self.pick("none", "clip", "clip", "swish", "gate", "scale", "residual"):
             case "clip":
                 return g.clip(x, 0, 3)
             case "swish":
                 return g.elementwise("hard_swish", x, out=self.encoding())
+            case "gate":
+                return g.mul(x, g.elementwise("abs", x, out=self.encoding()), out=self.encoding())
             case "scale":
                 return g.mul(x, self.input((x.shape[-1],)), out=self.encoding())
             case "residual" if earlier is not None and earlier.shape == x.shape:

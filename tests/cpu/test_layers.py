@@ -8,16 +8,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import strop
+from strop.backends.cpu.kernels.bands.arithmetic import products_of
 from strop.backends.cpu.kernels.bands.outliers import split_outliers
+from strop.backends.cpu.kernels.bands.stage import geometry_of
+from strop.backends.cpu.kernels.bands.winograd import winograd_stages
 from strop.backends.cpu.kernels.bands.winograd_matrices import transform
 from strop.backends.cpu.kernels.kernel import Machine
-from strop.backends.cpu.lower import lower
+from strop.backends.cpu.lower import chains, lower
 from strop.backends.cpu.native.codegen import assembly
-from strop.backends.cpu.targets import TARGETS
+from strop.backends.cpu.targets import TARGETS, choose_target
 from strop.backends.cpu.targets.catalog import runs_here
 from strop.backends.cpu.targets.x86 import AVX512_VBMI
 from strop.graph import Encoding, Quantization
 from strop.passes import optimize
+from strop.plan.fusion import Group
+from strop.plan.tails import tail_steps
 from tests.cpu.harness import check, compute, every_target
 from tests.cpu.layer_cases import FAMILIES, Case, draw
 
@@ -94,12 +99,58 @@ def test_outliers_and_fitting_weights_add_up(seed, dot, largest):
         assert np.minimum(*extremes).sum((1, 3)).min(initial=0) >= -(2**15)
 
 
-@pytest.mark.parametrize(("outputs", "taps"), [(2, 3), (4, 3), (2, 5), (4, 2), (1, 1)])
-def test_integer_winograd_is_exact(outputs, taps):
-    rng, matrices = np.random.default_rng(0), transform(outputs, taps, integer=True)
-    data, weights = rng.integers(-255, 256, outputs + taps - 1), rng.integers(-255, 256, taps)
+@given(st.sampled_from([1, 2, 4]), st.integers(1, 5), st.integers(1, 3))
+def test_integer_winograd_is_exact(outputs, taps, stride):
+    rng, matrices = np.random.default_rng(0), transform(outputs, taps, stride, integer=True)
+    data, weights = rng.integers(-255, 256, (outputs - 1) * stride + taps), rng.integers(-255, 256, taps)
     result = matrices.output @ ((matrices.weights @ weights) * (matrices.data @ data))
-    assert (result == matrices.scale * np.correlate(data, weights)).all()
+    assert (result == matrices.scale * np.correlate(data, weights)[::stride]).all()
+
+
+@pytest.mark.parametrize("kind", ["float32", "int8"])
+@pytest.mark.parametrize(
+    ("window", "strides", "channels"),
+    [((3, 3), 2, 17), ((7, 7), 2, 3), ((5, 3), (1, 2), 16), ((3, 1), (2, 3), 130), ((1, 5), 3, 16), ((9,), 2, 20)],
+)
+def test_every_winograd_form(monkeypatch, kind, window, strides, channels):
+    """The cost model picks few of them at sizes this small."""
+    case, target = Case(channels), choose_target(None)
+    case.kind, case.is_quantized, case.is_dynamic = kind, kind == "int8", channels % 2 == 1
+    x = case.input((2, *(19, 22)[: len(window)], channels), symbolic=len(window) + 1)
+    weights = case.weights(x, (20, *window, channels))
+    graph = case.g.build(case.g.conv(x, *weights, strides=strides, padding="same", out=case.encoding()))
+
+    def forms(group):
+        return list(winograd_stages(group, geometry_of(group.head), products_of(group.head), target))
+
+    count = len(forms(Group(graph.nodes[0])))
+    assert count or kind == "int8"
+    for at in range(count):
+        monkeypatch.setattr(chains, "stage_of", lambda group, _, at=at: forms(group)[at])
+        check(graph, case.arrays, target, tolerance=3e-5, threads=2)
+
+
+@pytest.mark.parametrize("target", list(every_target(["avx2", "avx512-vnni"])))
+def test_a_huge_bias_is_exact(target):
+    """The first two channels are settled by their bias alone. In the last, the sum moves the result past 32 bits."""
+    g, scales = strop.Builder(), np.array([1e-8, 1e-8, 1e-3, 101.5 / 2**31])
+    x = g.input("x", (2, 8), np.uint8, Quantization(1))
+    w = g.constant(np.full((8, 4), 100, np.int8), quantization=Quantization(scales, 0, 1))
+    bias = g.constant([2**31 - 1, -(2**31), 0, 2**31 - 2000], np.int32, Quantization(scales, 0, 0))
+    graph = g.build(g.matmul(x, w, bias, out=Encoding(np.int8, Quantization(1, 3))))
+    (codes,) = compute(graph, [np.array([[0] * 8, [100] * 8], np.uint8)], target)
+    assert codes.tolist() == [[24, -18, 3, 104], [24, -18, 83, 105]]
+
+
+def test_a_function_of_one_byte_tensor_is_one_table():
+    case = Case(0)
+    case.kind, case.is_quantized, case.is_dynamic = "int8", True, False
+    g, x = case.g, case.input((3, 100))
+    real = g.convert(g.elementwise("sigmoid", x, out=case.encoding()), np.float32)
+    graph = g.build(g.mul(x, g.convert(g.elementwise("erf", real), case.encoding()), out=case.encoding()))
+    ((node, table),) = tail_steps(Group(tail=graph.nodes)).items()
+    assert (node, table.source) == (graph.nodes[-1], x)
+    check(graph, case.arrays, choose_target(None))
 
 
 @pytest.mark.slow

@@ -1,12 +1,14 @@
 """What any backend needs to know about a group's tail: how its inputs broadcast, and which nodes are tables."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from strop.graph import Array, Dim, Node, Value
 from strop.graph.dims import product
 from strop.graph.evaluate import evaluate_node
+from strop.ops.elementwise import Reinterpret
 from strop.plan.fusion import Group
 
 
@@ -14,16 +16,51 @@ def _is_bytes(value: Value) -> bool:
     return value.quantization is not None and value.dtype.itemsize == 1 and not value.type.is_per_axis
 
 
-def byte_table(node: Node, source: Value) -> Array | None:
-    """A node's code for every code of `source`, lowest first, if nothing else varies."""
-    fixed = [value for value in node.inputs if value is not source]
-    if not (_is_bytes(source) and _is_bytes(node.output)) or any(v.constant is None or v.type.size != 1 for v in fixed):
+@dataclass(frozen=True)
+class Table:
+    """A tensor's element for every code of `source`, lowest first."""
+
+    source: Value
+    entries: Array
+
+
+def _table_of(node: Node, known: Mapping[Value, Table]) -> Table | None:
+    """If a node's result follows from one tensor of bytes alone, by any route."""
+    sources, arrays = set(), []
+    for value in node.inputs:
+        if value.constant is not None and value.type.size == 1:
+            arrays.append(value.constant.reshape(()))
+        elif value in known or (_is_bytes(value) and value.constant is None):
+            table = known.get(value) or _all_codes(value)
+            sources.add(table.source)
+            arrays.append(table.entries)
+        else:
+            return None
+    if len(sources) != 1 or any(value.type.is_per_axis for value in (*node.inputs, node.output)):
         return None
-    low, high = source.encoding.code_range
-    codes = np.arange(low, high + 1).astype(source.dtype)
-    arrays = [codes if value.constant is None else value.constant.reshape(()) for value in node.inputs]
     flat = Node(node.op, node.inputs, [Value(node.output.type.with_shape((256,)))])
-    return evaluate_node(flat, arrays, {})[0]
+    return Table(sources.pop(), evaluate_node(flat, arrays, {})[0])
+
+
+def _all_codes(value: Value) -> Table:
+    low, high = value.encoding.code_range
+    return Table(value, np.arange(low, high + 1).astype(value.dtype))
+
+
+def tail_steps(group: Group) -> dict[Node, Table | None]:
+    """The nodes to compute, in order. One with a table is a lookup of bytes, which stands for those that lead to it."""
+    tables: dict[Value, Table] = {}
+    for node in group.tail:
+        if table := _table_of(node, tables):
+            tables[node.output] = table
+    steps: dict[Node, Table | None] = {}
+    needed = {group.output}
+    for node in reversed(group.tail):
+        if node.output in needed:
+            is_lookup = _is_bytes(node.output) and not isinstance(node.op, Reinterpret)
+            table = steps[node] = tables.get(node.output) if is_lookup else None
+            needed.update([table.source] if table else node.inputs)
+    return dict(reversed(steps.items()))
 
 
 def columns_axis(group: Group) -> int:

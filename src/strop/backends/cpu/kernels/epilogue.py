@@ -24,7 +24,7 @@ from strop.graph.dims import product
 from strop.ops.elementwise import Elementwise, Pointwise, Reinterpret
 from strop.ops.movement import Slice
 from strop.plan.fusion import Group
-from strop.plan.tails import broadcast_runs, byte_table
+from strop.plan.tails import broadcast_runs, tail_steps
 
 # These turn finite steps into finite steps, and into small ones unless their scales are absurd.
 _TAME_FUNCTIONS = ("identity", "add", "sub", "mul", "minimum", "maximum")
@@ -96,12 +96,7 @@ class Epilogue:
         self.axis = max(len(self.shape) - 1, 0) if axis is None else axis
         self.storage = storage or Storage(group.output.dtype)
         self._tables: dict[bytes, Pointer] = {}
-        self._node_tables = {
-            node: (source, table)
-            for node in group.tail
-            for source in node.inputs
-            if source.constant is None and (table := byte_table(node, source)) is not None
-        }
+        self._steps = tail_steps(group)
         self._decoded = {
             value: Value(value.type.with_encoding(Encoding(np.float32)), constant=value.encoding.decode(value.constant))
             for value in group.side_inputs
@@ -149,7 +144,7 @@ class Epilogue:
                 known[self.group.head.output] = self._from_head(list(results[at : at + 4]), in_steps, bound)
             for value in self.group.side_inputs:
                 known[value] = self._load(value, batch, lanes)
-            for node in self.group.tail:
+            for node in self._steps:
                 known[node.output] = self._apply(node, known)
             run = list(order or range(lanes))
             labels = [start + lane for start in range(0, len(batch) * lanes, len(run)) for lane in run]
@@ -235,11 +230,10 @@ class Epilogue:
 
     def _apply(self, node: Node, known: dict[Value, list[Var] | _Steps]) -> list[Var] | _Steps:
         output = node.output.encoding
-        if node in self._node_tables:
-            source, table = self._node_tables[node]
-            pending = known[source]
+        if table := self._steps[node]:
+            pending = known[table.source]
             assert isinstance(pending, _Steps)
-            return _through_table(pending, table, output)
+            return _through_table(pending, table.entries, output)
         if isinstance(node.op, Reinterpret):
             return self._from_codes(self._plain_codes(known[node.inputs[0]]), output)
         assert isinstance(node.op, Pointwise)
@@ -390,18 +384,12 @@ def _bound_of(node: Node) -> float:
 def _through_table(pending: _Steps, table: Array, output: Encoding) -> _Steps:
     """Follow a pending tensor by a table. One that only shifts and clamps codes costs nothing."""
     low, high = pending.encoding.code_range
-    codes = np.clip(np.arange(low, high + 1), *pending.limits)
-    table = table[(codes if pending.table is None else pending.table[codes - low].astype(int)) - _lowest(pending)]
     limits = int(table[0]), int(table[-1])
     shift = zero_point(output) - zero_point(pending.encoding)
     if not np.array_equal(table, np.clip(np.arange(low, high + 1) + shift, *limits)) or limits[0] > limits[1]:
-        return replace(pending, table=table, limits=(low, high), result=output)
+        return replace(pending, table=table, result=output)
     codes_out = None if pending.codes is None else [(x + shift).view(output.dtype) for x in pending.codes]
     keeps_codes = limits == output.code_range and limits == (low + shift, high + shift)
     return _Steps(
         pending.steps, output, limits, pending.bound, pending.is_whole, None, codes_out if keeps_codes else None
     )
-
-
-def _lowest(pending: _Steps) -> int:
-    return (pending.result or pending.encoding).code_range[0]

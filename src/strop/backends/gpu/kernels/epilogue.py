@@ -3,14 +3,16 @@
 from dataclasses import dataclass
 from math import prod
 
+import numpy as np
+
 from strop.backends.gpu.kernels.codes import round_steps, to_stored, to_working, zero_point
 from strop.backends.gpu.kernels.kernel import Kernel
 from strop.backends.gpu.language import INT, Var, offset_of
 from strop.graph import FLOAT32, Encoding, Node, Value
 from strop.graph.dims import static
-from strop.ops.elementwise import Elementwise, Pointwise, Reinterpret
+from strop.ops.elementwise import Pointwise, Reinterpret
 from strop.plan.fusion import Group
-from strop.plan.tails import broadcast_runs, byte_table
+from strop.plan.tails import Table, broadcast_runs, tail_steps
 
 
 @dataclass(frozen=True)
@@ -60,8 +62,8 @@ class Epilogue:
     def _finish(self, known: dict[Value, _Rounded], row: str, column: str, lanes: int) -> None:
         for value in self.group.side_inputs:
             known[value] = self._load(value, row, column, lanes)
-        for node in self.group.tail:
-            known[node.output] = self._apply(node, known)
+        for node, table in tail_steps(self.group).items():
+            known[node.output] = self._look_up(node, table, known) if table else self._apply(node, known)
         target = self.k.tensor(self.group.output) + offset_of([row, column], [self.columns, 1])
         target.store(known[self.group.output].stored.splat(lanes))
 
@@ -78,20 +80,22 @@ class Epilogue:
                 pointer, stride = pointer + offset_of([at], [stride]), stride * int(length)
         return _from_stored((pointer + column).load(lanes) if varies else pointer.load(), encoding)
 
+    def _look_up(self, node: Node, table: Table, known: dict[Value, _Rounded]) -> _Rounded:
+        """A table gives the reference's bits however the device approximates a function."""
+        k, output, operand = self.k, node.output.encoding, known[table.source]
+        lowest, highest = operand.encoding.code_range
+        low, high = int(table.entries[0]), int(table.entries[-1])
+        is_clamp = np.array_equal(table.entries, np.clip(np.arange(lowest, highest + 1), low, high))
+        if is_clamp and operand.encoding == output:
+            steps = k.math.minimum(k.math.maximum(operand.working, low - zero_point(output)), high - zero_point(output))
+            return _Rounded(to_stored(k, steps, output), steps, output)
+        return _from_stored(k.constant(table.entries).pick(operand.stored.to(INT) - lowest), output)
+
     def _apply(self, node: Node, known: dict[Value, _Rounded]) -> _Rounded:
         k, output = self.k, node.output.encoding
         operands = [known[value] for value in node.inputs]
         if isinstance(node.op, Reinterpret):
             return _from_stored(operands[0].stored, output)
-        for value, operand in zip(node.inputs, operands, strict=True):
-            if value.constant is not None or (table := byte_table(node, value)) is None:
-                continue
-            if isinstance(node.op, Elementwise) and node.op.function == "clip" and operand.encoding == output:
-                low, high = (int(code) - zero_point(output) for code in (table[0], table[-1]))
-                steps = k.math.minimum(k.math.maximum(operand.working, low), high)
-                return _Rounded(to_stored(k, steps, output), steps, output)
-            # A table gives the reference's bits however the device approximates a function.
-            return _from_stored(k.constant(table).pick(operand.stored.to(INT) - value.encoding.code_range[0]), output)
         assert isinstance(node.op, Pointwise)
         result = node.op.apply(k.math, [x.working for x in operands], [x.encoding for x in operands], output)
         return self._round(result, output)

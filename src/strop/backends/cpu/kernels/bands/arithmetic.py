@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, TypeVar
 
@@ -61,6 +61,25 @@ class Products:
         return int(self._largest_sums.max())
 
     @property
+    def overflowing(self) -> Array:
+        """For each channel, whether its sum and its bias together could pass 32 bits."""
+        return self._largest_sums + np.abs(self.bias) >= 2**31
+
+    def without_dead_channels(self, output: Encoding) -> "Products":
+        """Quantizers give a channel with next to no weights a huge bias. If that alone settles its code, drop them."""
+        if self.multiplier is None or not self.overflowing.any():
+            return self
+        ends = (self.bias + sign * self._largest_sums for sign in (-1, 1))
+        lowest, highest = (output.round(end.astype(np.float32) * self.multiplier) for end in ends)
+        is_dead = self.overflowing & (lowest == highest)
+        return replace(
+            self,
+            weights=self.weights * ~is_dead[:, None, None, None],
+            bias=np.where(is_dead, output.centred(lowest), self.bias),
+            multiplier=np.where(is_dead, np.float32(1), self.multiplier),
+        )
+
+    @property
     def largest_result(self) -> float:
         """Infinite where scaling could overflow float32."""
         assert self.multiplier is not None
@@ -89,7 +108,9 @@ def products_of(node: Node) -> Products:
         centred = np.subtract(centred, zeros, dtype=f"i{2 * centred.dtype.itemsize}", casting="unsafe")
     whole = np.zeros(channels, np.int64) if bias is None else op.integer_bias(node, bias) if data.quantization else bias
     multiplier = np.broadcast_to(op.multiplier(node), channels) if data.quantization else None
-    return Products(data.encoding, arranged(centred), whole.astype(np.int64), multiplier)
+    products = Products(data.encoding, arranged(centred), whole.astype(np.int64), multiplier)
+    is_rounded = node.output.quantization and node.output.dtype.itemsize <= 2
+    return products.without_dead_channels(node.output.encoding) if is_rounded else products
 
 
 @dataclass(frozen=True)
@@ -147,7 +168,6 @@ def choose_arithmetic(products: Products, dots: Sequence[Dot], *, excess: Excess
                 return Arithmetic(dot, Storage(dot.data), weights, start, late_bias=late)
         dot = FLOAT64_DOT if weights.dtype == np.float64 else FLOAT32_DOT
         return Arithmetic(dot, Storage(dot.data), weights, bias)
-    largest = products.largest_sum + int(np.abs(bias).max())
     bound = math.inf if multiplier is None else products.largest_result
     zero = zero_point(products.data)
     # Plain integer sums may wrap; scaled ones must not.
@@ -156,7 +176,7 @@ def choose_arithmetic(products: Products, dots: Sequence[Dot], *, excess: Excess
         weight_zero = 0 if excess == "keep" else _shift_into(products.weight_range, dot.weights)
         if fill is None or weight_zero is None or (weight_zero and excess == "refuse"):
             continue
-        late_bias = bias.astype(np.float64) if multiplier is not None and largest >= 2**31 else None
+        late_bias = bias.astype(np.float64) if multiplier is not None and products.overflowing.any() else None
         start = (bias if late_bias is None else 0) - fill * products.totals
         shifted = (weights + weight_zero).astype(dot.weights) if weight_zero else weights
         storage = Storage(dot.data, zero - fill)

@@ -62,7 +62,7 @@ def _apply_output(k: Kernel, matrix: Array, terms: Sequence[Var]) -> list[Var]:
     results = []
     for row in matrix.tolist():
         merged = list(terms)
-        for at in pairs:
+        for at in pairs.tolist():
             merged[at] = terms[at] + terms[at + 1] if row[at] == row[at + 1] else terms[at] - terms[at + 1]
             row[at + 1] = 0
         results.append(_combine(k, row, merged))
