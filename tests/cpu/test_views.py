@@ -5,6 +5,7 @@ import pytest
 
 from strop.backends.cpu.kernels.kernel import Machine
 from strop.backends.cpu.lower import lower
+from strop.backends.cpu.lower.signs import match_signs
 from strop.backends.cpu.targets import TARGETS
 from strop.ops.resize import Resize
 from tests.cpu.harness import check, every_target
@@ -111,3 +112,16 @@ def test_callers_arrays_are_not_read_past_their_end(target):
     names = [step.name for step in lower(graph, Machine(target)).steps]
     assert "pad" in names
     check(graph, [np.abs(case.arrays[0])], target)
+
+
+@pytest.mark.parametrize("target", list(every_target(["avx512-vnni", "neon-dot"])))
+@pytest.mark.parametrize("kind", ["int8", "uint8"])
+def test_inner_codes_take_the_sign_that_the_target_multiplies(kind, target):
+    case = Case(1)
+    case.kind, case.is_quantized, case.is_dynamic = kind, True, False
+    inner = same_size(case, image(case, (24,)), 24)
+    graph = case.g.build(case.g.add(same_size(case, inner, 24), inner, out=case.encoding()))
+    check(graph, case.arrays, target)
+    match_signs(graph, target)
+    assert inner.dtype == target.integer_dots[0].data
+    assert [value.dtype for value in (*graph.sources, *graph.results)] == [np.dtype(kind)] * 2

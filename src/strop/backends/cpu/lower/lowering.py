@@ -11,6 +11,7 @@ from strop.backends.cpu.kernels.kernel import Kernel, Machine
 from strop.backends.cpu.lower.chains import chain_steps
 from strop.backends.cpu.lower.families import family_of
 from strop.backends.cpu.lower.placement import Placement
+from strop.backends.cpu.lower.signs import match_signs
 from strop.backends.cpu.program import Address, Call, Jump, KernelSink, Program
 from strop.graph import Dim, Graph, Node, Value
 from strop.graph.dims import product
@@ -91,6 +92,7 @@ class _Lowering:
 
     def add_graph(self, graph: Graph) -> None:
         legalize(graph)
+        match_signs(graph, self.machine.target)
         Rewriter(graph).run(*matmul.RULES, sweeps=1)
         groups = fuse(graph, _takes_tail)
         # A reshape after a transposition may be read together with that.
