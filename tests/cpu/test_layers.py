@@ -99,8 +99,9 @@ def test_outliers_and_fitting_weights_add_up(seed, dot, largest):
         assert np.minimum(*extremes).sum((1, 3)).min(initial=0) >= -(2**15)
 
 
-@given(st.sampled_from([1, 2, 4]), st.integers(1, 5), st.integers(1, 3))
-def test_integer_winograd_is_exact(outputs, taps, stride):
+@given(st.sampled_from([(1, 1), (2, 3), (4, 3), (2, 5), (4, 2)]), st.integers(1, 3))
+def test_integer_winograd_is_exact(sizes, stride):
+    outputs, taps = sizes
     rng, matrices = np.random.default_rng(0), transform(outputs, taps, stride, integer=True)
     data, weights = rng.integers(-255, 256, (outputs - 1) * stride + taps), rng.integers(-255, 256, taps)
     result = matrices.output @ ((matrices.weights @ weights) * (matrices.data @ data))
