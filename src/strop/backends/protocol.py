@@ -1,10 +1,13 @@
 """What a backend supplies."""
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from strop.graph import Array, Bindings, Dim, Graph, Node
+
+Lock: TypeAlias = "threading.RLock"
 
 
 @dataclass(frozen=True)
@@ -63,18 +66,20 @@ class Shortcuts(NamedTuple):
     """
 
     in_order: Callable[..., Any] = _decline
-    """Takes `(*inputs, *states)`."""
+    """Takes a tuple of the inputs."""
     by_name: Callable[..., Any] = _decline
-    """Takes `(feeds, *states)`."""
+    """Takes `feeds`."""
     into: Callable[..., Any] = _decline
-    """Takes `(feeds, out, *states)`. It also declines buffers that overlap other arrays."""
+    """Takes `feeds` and `out`. It also declines buffers that overlap other arrays."""
 
 
 @runtime_checkable
 class Direct(Protocol):
     """An executable that can take a whole call, with no Python between the caller and its code."""
 
-    def shortcuts(self, inputs: Sequence[str], outputs: Sequence[str]) -> Shortcuts: ...
+    def shortcuts(self, inputs: Sequence[str], outputs: Sequence[str], states: list[Array], lock: Lock) -> Shortcuts:
+        """For one stream, whose `states` they use and change only while they hold its lock."""
+        ...
 
     def learn(self, sources: Sequence[Array], bindings: Bindings) -> None:
         """Let the shortcuts take sources of these shapes, which the runtime has checked."""

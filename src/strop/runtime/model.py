@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from strop.backends.protocol import Step
+from strop.backends.protocol import Shortcuts, Step
 from strop.graph import Array, Bindings, InputError
 from strop.graph.dims import substitute
 from strop.runtime import pipeline
@@ -28,7 +28,7 @@ _models: weakref.WeakSet[Model] = weakref.WeakSet()
 def _renew_locks() -> None:
     # The thread that held a lock at the fork does not exist in the child.
     for model in _models:
-        model._lock = threading.RLock()
+        model._connect()
 
 
 os.register_at_fork(after_in_child=_renew_locks)
@@ -45,27 +45,32 @@ class Model:
         self.threads = general.threads
         self._variants = variants
         self._general = general
-        self._has_state = bool(general.initial_states)
-        self._in_order, self._by_name, self._into = variants.shortcuts
         self._states = [np.array(initial, order="C") for initial in general.initial_states]
-        self._lock = threading.RLock()
+        self._connect()
         _models.add(self)
+
+    def _connect(self) -> None:
+        """Make a lock, and shortcuts that share it and the list of states."""
+        self._lock, direct, general = threading.RLock(), self._variants.direct, self._general
+        self._in_order, self._by_name, self._into = (
+            direct.shortcuts(list(general.inputs), list(general.outputs), self._states, self._lock)
+            if direct
+            else Shortcuts()
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         with self._lock:
-            return Model, (self._variants,), {"_states": [state.copy() for state in self._states]}
+            return Model, (self._variants,), [state.copy() for state in self._states]
+
+    def __setstate__(self, states: list[Array]) -> None:
+        self._states[:] = states
 
     def __repr__(self) -> str:
         return f"<Model from {list(self._general.inputs)} to {list(self._general.outputs)}>"
 
     def __call__(self, *arrays: Any) -> Any:
         """The outputs for inputs in their order: one array, or a tuple of several."""
-        if self._has_state:
-            with self._lock:
-                result = self._in_order(*arrays, *self._states)
-        else:
-            result = self._in_order(*arrays)
-        if result is not None:
+        if (result := self._in_order(arrays)) is not None:
             return result
         if len(arrays) != len(self.inputs):
             raise InputError(f"the model takes {self._wanted()}, got {len(arrays)} array(s)")
@@ -74,27 +79,12 @@ class Model:
 
     def run(self, feeds: Mapping[str, Any], *, out: Mapping[str, Array] | None = None) -> dict[str, Array]:
         """The outputs by name, as new arrays or in the buffers of `out`."""
+        if (results := self._by_name(feeds) if out is None else self._into(feeds, out)) is not None:
+            return results
         if out is not None:
-            return self._run_into(feeds, out)
-        if self._has_state:
-            with self._lock:
-                results = self._by_name(feeds, *self._states)
-        else:
-            results = self._by_name(feeds)
-        if results is not None:
-            return results
+            self._check_out(out)
+            return _fill(out, self.run(feeds))
         return dict(zip(self._general.outputs, self._execute(*self._select(self._ordered(feeds))), strict=True))
-
-    def _run_into(self, feeds: Mapping[str, Any], out: Mapping[str, Array]) -> dict[str, Array]:
-        if self._has_state:
-            with self._lock:
-                results = self._into(feeds, out, *self._states)
-        else:
-            results = self._into(feeds, out)
-        if results is not None:
-            return results
-        self._check_out(out)
-        return _fill(out, self.run(feeds))
 
     def _check_out(self, out: Mapping[str, Array]) -> None:
         outputs = self._general.outputs
@@ -128,7 +118,7 @@ class Model:
         """Put a recurrent model's state back to how it starts."""
         if self._states:
             with self._lock:
-                self._states = [np.array(initial, order="C") for initial in self._general.initial_states]
+                self._states[:] = [np.array(initial, order="C") for initial in self._general.initial_states]
 
     def stream(self) -> Model:
         """A handle with the same calls and code, and a fresh state of its own."""
@@ -165,7 +155,7 @@ class Model:
         with self._lock if compiled.initial_states else nullcontext():
             if compiled.initial_states:
                 if _layout(self._states) != _layout(compiled.initial_states):
-                    self._states = [np.array(initial, order="C") for initial in compiled.initial_states]
+                    self._states[:] = [np.array(initial, order="C") for initial in compiled.initial_states]
                 arrays = [*arrays, *self._states]
             try:
                 results = pipeline.run(

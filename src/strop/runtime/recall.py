@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
-from strop.backends.protocol import Executable, Shortcuts
+from strop.backends.protocol import Executable, Lock, Shortcuts
 from strop.graph import Array, Bindings, RunError
 
 _MOST_KNOWN = 512
@@ -28,17 +28,21 @@ class Recall:
         except MemoryError as error:
             raise out_of_memory(error) from None
 
-    def shortcuts(self, inputs: Sequence[str], outputs: Sequence[str]) -> Shortcuts:
-        names = set(inputs)
+    def shortcuts(self, inputs: Sequence[str], outputs: Sequence[str], states: list[Array], lock: Lock) -> Shortcuts:
+        def with_states(sources: Sequence[Array]) -> list[Array] | None:
+            with lock:
+                return self._results([*sources, *states])
 
-        def in_order(*sources: Any) -> Any:
-            results = self._results(sources)
+        names, results_of = set(inputs), with_states if states else self._results
+
+        def in_order(arrays: Sequence[Any]) -> Any:
+            results = results_of(arrays)
             return None if results is None else results[0] if len(results) == 1 else tuple(results)
 
-        def by_name(feeds: Any, *states: Array) -> dict[str, Array] | None:
+        def by_name(feeds: Any) -> dict[str, Array] | None:
             if type(feeds) is not dict or feeds.keys() != names:
                 return None
-            results = self._results([*map(feeds.__getitem__, inputs), *states])
+            results = results_of([*map(feeds.__getitem__, inputs)])
             return None if results is None else dict(zip(outputs, results, strict=True))
 
         return Shortcuts(in_order, by_name)

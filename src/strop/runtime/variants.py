@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from strop.backends import cache
 from strop.backends.cpu.native.system import FORK_GATE
-from strop.backends.protocol import Direct, Shortcuts
+from strop.backends.protocol import Direct
 from strop.graph import Array, Bindings, Expr, InputError, ModelError, RunError, UnsupportedError
 from strop.graph.memory import check_total
 from strop.runtime.arrays import check_shape
@@ -42,9 +42,6 @@ class Variants:
         self._special: dict[Hashable, Compiled] = {}
         executable = general.executable
         self.direct = executable if executable is None or isinstance(executable, Direct) else Recall(executable)
-        self.shortcuts = (
-            self.direct.shortcuts(list(general.inputs), list(general.outputs)) if self.direct else Shortcuts()
-        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The compiled form is pickled apart, so that a machine that cannot use it never unpacks it.

@@ -23,6 +23,7 @@ from strop.backends.cpu.native.records import (
     Table,
 )
 from strop.backends.cpu.native.routine import Routine, Words
+from strop.backends.protocol import Shortcuts
 from strop.graph.formulas import OPERATIONS
 
 # Words of Python's and NumPy's objects. NumPy's are part of its stable binary interface.
@@ -260,6 +261,33 @@ def _decline_if(r: Routine, context: Words, condition: Var) -> None:
         r.leave(context[Context.NONE])
 
 
+def _sources(r: Routine, context: Words) -> Words:
+    """Room for the sources and the outputs, with the states in place."""
+    inputs, sources = context[Context.INPUTS], r.stack(context[Context.SOURCES] + context[Context.OUTPUTS])
+    for index in r.range(inputs, context[Context.SOURCES]):
+        sources[index] = r.invoke("PyList_GetItem", context[Context.STATES], index - inputs)
+        r.leave_if(sources[index] == 0, 0)
+    return sources
+
+
+def _locking(name: str, architecture: str) -> Routine:
+    """The entry that holds the states' lock, if there are any, while it calls its `_unlocked` routine."""
+    r, context, _, _ = _entry(name, architecture)
+    with r.when(context[Context.SOURCES] == context[Context.INPUTS]):
+        r.leave(r.invoke(f"{name}_unlocked", *r.parameters))
+    acquired = r.invoke("PyObject_CallNoArgs", context[Context.ACQUIRE])
+    r.leave_if(acquired == 0, 0)
+    r.invoke("Py_DecRef", acquired)
+    result, error = r.invoke(f"{name}_unlocked", *r.parameters), r.variables(0, 0, 0)
+    with r.when(result == 0):  # Nothing may be called while an exception is set.
+        r.invoke("PyErr_Fetch", *((error + part).address for part in range(3)))
+    r.invoke("Py_DecRef", r.invoke("PyObject_CallNoArgs", context[Context.RELEASE]))
+    with r.when(result == 0):
+        r.invoke("PyErr_Restore", *(error[part] for part in range(3)))
+    r.leave(result)
+    return r
+
+
 def _perform_known(r: Routine, context: Words, sources: Words, *, fills: bool = False) -> Var:
     """With `fills`, the arrays for the outputs follow the sources."""
     table = r.invoke("strop_find", context.address, sources.address)
@@ -273,10 +301,16 @@ def _perform_known(r: Routine, context: Words, sources: Words, *, fills: bool = 
 
 
 def _call_in_order(architecture: str) -> Routine:
-    """`in_order(*sources)` gives the one output, or a tuple of several."""
-    r, context, arguments, count = _entry("strop_in_order", architecture)
-    _decline_if(r, context, count != context[Context.SOURCES])
-    outputs = _perform_known(r, context, arguments)
+    """`in_order(inputs)` takes a tuple, and gives the one output or a tuple of several."""
+    r, context, arguments, count = _entry("strop_in_order_unlocked", architecture)
+    _decline_if(r, context, count != 1)
+    size = r.invoke("PyTuple_Size", arguments[0])
+    r.leave_if(size < 0, 0)
+    _decline_if(r, context, size != context[Context.INPUTS])
+    sources = _sources(r, context)
+    for index in r.range(size):
+        sources[index] = r.invoke("PyTuple_GetItem", arguments[0], index)
+    outputs = _perform_known(r, context, sources)
     r.leave_if(context[Context.OUTPUTS] != 1, outputs)
     only = r.invoke("PyTuple_GetItem", outputs, 0)
     r.invoke("Py_IncRef", only)
@@ -286,19 +320,17 @@ def _call_in_order(architecture: str) -> Routine:
 
 
 def _call_by_name(architecture: str, *, fills: bool) -> Routine:
-    """`by_name(feeds, *states)` takes a dict and gives one. `into(feeds, out, *states)` fills the arrays of `out`."""
-    r, context, arguments, count = _entry("strop_into" if fills else "strop_by_name", architecture)
+    """`by_name(feeds)` takes a dict and gives one. `into(feeds, out)` fills the arrays of `out`."""
+    r, context, arguments, count = _entry(f"strop_{'into' if fills else 'by_name'}_unlocked", architecture)
     inputs, source_count, dicts = context[Context.INPUTS], context[Context.SOURCES], 1 + fills
-    sources = r.stack(source_count + context[Context.OUTPUTS])
-    _decline_if(r, context, count != source_count - inputs + dicts)
+    sources = _sources(r, context)
+    _decline_if(r, context, count != dicts)
     for place in range(dicts):
         _decline_if(r, context, r.words(arguments[place])[_TYPE] != context[Context.DICT_TYPE])
     _decline_if(r, context, r.invoke("PyDict_Size", arguments[0]) != inputs)
     for index in r.range(inputs):
         sources[index] = r.invoke("PyDict_GetItem", arguments[0], _signature(context, index)[Signature.NAME])
         _decline_if(r, context, sources[index] == 0)
-    for index in r.range(inputs, source_count):
-        sources[index] = arguments[index - inputs + dicts]
     if fills:
         unmatched = [r.invoke("PyDict_Size", arguments[1])]
         for index in r.range(source_count, source_count + context[Context.OUTPUTS], carry=unmatched):
@@ -371,4 +403,5 @@ def entry_routines(architecture: str) -> list[Routine]:
         _calculate,
     )
     by_name = [_call_by_name(architecture, fills=fills) for fills in (False, True)]
-    return [*(make(architecture) for make in makers), *by_name]
+    locking = [_locking(f"strop_{name}", architecture) for name in Shortcuts._fields]
+    return [*(make(architecture) for make in makers), *by_name, *locking]

@@ -1,6 +1,7 @@
 """`CpuExecutable`: a program loaded into this process. Loading one imports neither LLVM nor any generator."""
 
 import functools
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from strop.backends.cpu.native.image import Image, Library
 from strop.backends.cpu.native.layout import Layout
 from strop.backends.cpu.native.process import Process
 from strop.backends.cpu.native.records import HASH_FACTOR, KNOWN_TABLES, Context, Signature, Table
-from strop.backends.protocol import Shortcuts, Step
+from strop.backends.protocol import Lock, Shortcuts, Step
 from strop.graph import Array, Bindings, RunError, TensorType
 from strop.graph.dims import evaluate
 
@@ -79,12 +80,12 @@ class CpuExecutable:
         self._table = functools.lru_cache(_RECENT_TABLES)(functools.partial(_bind, parts.layout, self._process))
         self._known: list[Array | None] = [None] * KNOWN_TABLES
         self._free_arenas: list[Array] = []
-        *_, self._with_table = self._entries([None] * len(self._dtypes))
+        *_, self._with_table = self._entries([None] * len(self._dtypes), [], threading.RLock())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CpuExecutable, (self.parts,)
 
-    def _entries(self, names: Sequence[str | None]) -> list[Callable[..., Any]]:
+    def _entries(self, names: Sequence[str | None], states: list[Array], lock: Lock) -> list[Callable[..., Any]]:
         parts, process = self.parts, self._process
         objects = {
             Context.ARRAY_TYPE: np.ndarray,
@@ -94,6 +95,9 @@ class CpuExecutable:
             Context.FREE_ARENAS: self._free_arenas,
             Context.POP_ARENA: self._free_arenas.pop,
             Context.NEW_ARENA: _new_arena,
+            Context.STATES: states,
+            Context.ACQUIRE: lock.acquire,
+            Context.RELEASE: lock.release,
             Context.FAIL: functools.partial(_fail, parts.errors),
         }
         arrays = {
@@ -149,8 +153,8 @@ class CpuExecutable:
         seconds += nanoseconds[self.parts.step_rows] * 1e-9
         return outputs
 
-    def shortcuts(self, inputs: Sequence[str], outputs: Sequence[str]) -> Shortcuts:
-        return Shortcuts(*self._entries([*inputs, *[None] * self.parts.states, *outputs])[:-1])
+    def shortcuts(self, inputs: Sequence[str], outputs: Sequence[str], states: list[Array], lock: Lock) -> Shortcuts:
+        return Shortcuts(*self._entries([*inputs, *[None] * self.parts.states, *outputs], states, lock)[:-1])
 
     def learn(self, sources: Sequence[Array], bindings: Bindings) -> None:
         place = 0

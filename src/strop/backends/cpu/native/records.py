@@ -108,7 +108,10 @@ class Context(IntEnum):
     NEW_ARENA = 14
     FAIL = 15
     DICT_TYPE = 16
-    SIGNATURES = 17
+    STATES = 17  # A list, and the methods of the lock that guards it.
+    ACQUIRE = 18
+    RELEASE = 19
+    SIGNATURES = 20
 
 
 class Signature(IntEnum):
