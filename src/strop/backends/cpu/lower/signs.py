@@ -19,8 +19,10 @@ def _sees_real_numbers(node: Node) -> bool:
 def match_signs(graph: Graph, target: Target) -> None:
     """Edit a graph's inner tensors. Moving codes and zero point by 128 together changes no number."""
     wanted = next((dot.data for dot in (*target.product_dots, *target.integer_dots) if dot.data.itemsize == 1), None)
+    if wanted is None:
+        return
     users, results = graph.users(), set(graph.results)
-    for node in filter(_sees_real_numbers, graph.nodes if wanted is not None else ()):
+    for node in filter(_sees_real_numbers, graph.nodes):
         x = node.output
         if x.quantization is None or x.dtype.itemsize > 1 or x.dtype == wanted or x.type.is_per_axis or x in results:
             continue
