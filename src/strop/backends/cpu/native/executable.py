@@ -50,8 +50,10 @@ def _fail(errors: Errors, failure: int) -> NoReturn:
 
 
 def _new_arena(table: Array) -> Array:
+    """With up to a quarter to spare, untouched, or else a shape that grows would fault in fresh pages at every call."""
+    size = table.item(Table.ARENA_BYTES)
     try:
-        return system.allocate(int(table[Table.ARENA_BYTES]))
+        return system.allocate(size + -size % (1 << size.bit_length() - 3))
     except MemoryError as error:
         raise RunError(f"there is not enough memory for this call: {error}") from None
 
