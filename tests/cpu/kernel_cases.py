@@ -9,6 +9,7 @@ from strop.graph import Encoding, Quantization, symbol
 from strop.graph.dims import evaluate
 from strop.ops import Builder
 from strop.ops.attention import attention
+from strop.ops.blocks import BlockProduct
 from strop.ops.detection import SuppressBoxes, suppress_boxes
 from strop.ops.indexing import (
     CountNonZero,
@@ -279,6 +280,10 @@ def _attention(case):
     elif case.pick(False, True):
         merged = case.input((batch, keys := queries, heads + 2 * shared, depth), fixed=2)
         q, k, v = case.g.split(merged, 2, (heads, shared, shared))
+        if case.pick(False, True):
+            rows = case.g.reshape(merged, (*merged.shape[:2], (heads + 2 * shared) * depth))
+            parts = case.g.split(rows, 2, (heads * depth, shared * depth, shared * depth))
+            q, k, v = (case.g.reshape(part, x.shape) for part, x in zip(parts, (q, k, v), strict=True))
     mask = None
     if case.pick(True, True, False):
         shape = [case.pick(1, size) for size in (batch, queries, keys)]
@@ -288,6 +293,17 @@ def _attention(case):
     options = {"softcap": case.pick(0.0, 0.0, 2.0), "zero_masked_rows": case.pick(False, True)}
     case.tolerance = 1e-4
     return attention(case.g, q, k, v, mask, **options)
+
+
+def _block_product(case):
+    case.kind = "float32"
+    g, rng, op = case.g, case.rng, BlockProduct(case.pick(2, 4, 4, 8), rounds_data=case.pick(False, True))
+    grid, block = (case.pick(1, 16, 64, 75), case.pick(1, 3)), case.pick(16, 32, 128)
+    x = case.input((case.pick(1, 2, 7, 100), grid[1] * block), fixed=1)
+    codes = g.constant(rng.integers(0, 256, (*grid, block * op.bits // 8), np.uint8))
+    zeros = case.pick(np.full(grid, 2.0 ** (op.bits - 1)), rng.uniform(0, 2**op.bits, grid))
+    case.tolerance = 1e-4
+    return g.apply(op, x, codes, *(g.constant(real, np.float32) for real in (rng.standard_normal(grid), zeros)))
 
 
 def _recurrent(case):
@@ -347,7 +363,7 @@ FAMILIES = {
     for family in (
         *(_chain, _transpose, _slice, _broadcast, _concat, _pad, _sources, _reduce, _arg_reduce, _softmax, _normalize),
         *(_resize, _gather, _scatter, _cumulative, _top_k, _nonzero, _regions),
-        *(_attention, _recurrent, _fourier, _suppress),
+        *(_attention, _block_product, _recurrent, _fourier, _suppress),
     )
 }
 

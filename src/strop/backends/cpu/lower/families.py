@@ -5,6 +5,7 @@ import numpy as np
 from strop.backends.cpu.kernels import (
     assemble,
     attention,
+    blocks,
     fourier,
     gather,
     matmul,
@@ -36,6 +37,7 @@ FAMILIES: tuple[Family, ...] = (
     map_kernels.FAMILY,
     assemble.FAMILY,
     attention.FAMILY,
+    blocks.FAMILY,
     fourier.FAMILY,
     gather.FAMILY,
     nonzero.FAMILY,

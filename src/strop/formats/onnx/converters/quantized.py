@@ -17,6 +17,7 @@ from strop.formats.onnx.tensors import Widened, dtype_of, holding_dtype, narrow_
 from strop.graph import ModelError, UnsupportedError, Value
 from strop.graph.dims import ceil_div
 from strop.ops import quantize
+from strop.ops.blocks import BlockProduct, unpacked
 
 
 def _plain(x: Value) -> Value:
@@ -118,12 +119,6 @@ def dynamic_quantize_matmul(
     return matmul_integer_to_float(g, codes, b, scale, b_scale, zero_point, b_zero, bias)
 
 
-def _unpacked(g: OnnxBuilder, packed: Value, bits: int) -> Value:
-    """Each byte of the last axis as its codes, lowest bits first."""
-    shifted = g.elementwise("shift_right", g.unsqueeze(packed, -1), np.arange(0, 8, bits))
-    return g.reshape(g.elementwise("and", shifted, 2**bits - 1), [*packed.shape[:-1], -1])
-
-
 @converts("com.microsoft.MatMulNBits")
 def matmul_n_bits(
     g: OnnxBuilder,
@@ -140,16 +135,20 @@ def matmul_n_bits(
     bits: int = 4,
     accuracy_level: int = 0,
 ) -> Value:
-    """The weights are widened to floats, which is at least as accurate as any `accuracy_level` asks."""
+    """Only an `accuracy_level` of 4 rounds the data; the others compute in float32."""
     if groups:
         raise UnsupportedError("g_idx is not supported")
+    if block_size < 1:
+        raise ModelError(f"block_size must be positive, got {block_size}")
     blocks = ceil_div(K, block_size)
-    codes = _unpacked(g, g.reshape(b, [N, blocks, -1]), one_of("bits", bits, 2, 4, 8))
+    op = BlockProduct(one_of("bits", bits, 2, 4, 8), rounds_data=accuracy_level == 4)
     if zeros and zeros.dtype == np.uint8:
-        zeros = g.narrow(_unpacked(g, g.reshape(zeros, [N, -1]), bits), 1, 0, blocks)
-    centre = g.cast(g.reshape(zeros, [N, blocks, 1]), np.float32) if zeros else 2 ** (bits - 1)
-    weights = g.mul(g.sub(g.cast(codes, np.float32), centre), g.reshape(scales, [N, blocks, 1]))
-    return g.matmul(a, g.transpose(g.narrow(g.reshape(weights, [N, -1]), 1, 0, K), (1, 0)), bias)
+        zeros = g.narrow(unpacked(g, g.reshape(zeros, [N, -1]), bits), 1, 0, blocks)
+    zeros = zeros or g.broadcast(g.constant(2.0 ** (bits - 1)), [N, blocks])
+    grid = (g.cast(g.reshape(numbers, [N, blocks]), np.float32) for numbers in (scales, zeros))
+    rows = g.pad(g.cast(a, np.float32), [*[(0, 0)] * (a.rank - 1), (0, blocks * block_size - K)])
+    y = g.cast(g.apply(op, rows, g.reshape(b, [N, blocks, -1]), *grid), a.dtype)
+    return g.add(y, bias) if bias else y
 
 
 def _codes(g: OnnxBuilder, real: Value, scale: Value | None, zero_point: Value | None, like: Value) -> Value:
