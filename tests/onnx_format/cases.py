@@ -128,6 +128,24 @@ MICROSOFT = [
         N=3,
         block_size=16,
     ),
+    microsoft(
+        "MatMulNBits",
+        normal(5, 64),
+        normal(7, 2, 16, dtype="u1"),
+        normal(7, 2),
+        K=64,
+        N=7,
+        block_size=32,
+        accuracy_level=4,
+    ),
+    *(
+        microsoft("RotaryEmbedding", x, positions, normal(9, 4), normal(9, 4, seed=1), **attributes)
+        for x, positions, attributes in (
+            (normal(2, 3, 16), np.array([2]), {}),
+            (normal(2, 4, 3, 8), np.array([[0, 5, 2], [8, 1, 1]]), {"interleaved": 1}),
+            (normal(2, 3, 24), np.array([1]), {"num_heads": 2, "rotary_embedding_dim": 8}),
+        )
+    ),
     microsoft("QGemm", CODES[0, 0], *Q, MATRIX.T, COLUMN_SCALES, np.zeros(9, "i1"), np.arange(9, dtype="i4"), transB=1),
     microsoft("QGemm", CODES[0, 0], *Q, MATRIX, f32(0.01), ZERO, np.arange(9, dtype="i4") * 99, *OUT, alpha=0.5),
     *(microsoft(kind, CODES, *Q, CODES[0], *OUT, *OUT) for kind in ("QLinearAdd", "QLinearMul")),

@@ -88,3 +88,43 @@ def test_the_cache_is_never_transposed():
     }""")
     graph = optimize(strop.read(data))
     assert graph.inputs["past"] in graph.outputs["cache"].producer.inputs
+
+
+def grouped_attention(operands, attributes):
+    return model(
+        f"""(float[n, t, 128] rows, float[n, 2, p, 16] keys, float[n, 2, p, 16] values, int32[n, all] mask)
+                => (y, new_keys, new_values) {{
+            q, k, v = Split<axis = 2>(rows, widths)
+            counts = ReduceSum<keepdims = 0>(mask, axes)
+            last = Sub(counts, one)
+            shape = Shape(mask)
+            length = Gather(shape, one)
+            total = Cast<to = 6>(length)
+            y, new_keys, new_values = com.microsoft.GroupQueryAttention<num_heads = 4, kv_num_heads = 2 {attributes}>(
+                {operands}, keys, values, last, total, cos, sin)
+        }}""",
+        widths=[64, 32, 32],
+        axes=[1],
+        one=np.int32(1),
+        cos=normal(40, 8),
+        sin=normal(40, 8, seed=1),
+    )
+
+
+@pytest.mark.parametrize(
+    ("operands", "attributes"),
+    [
+        ("q, k, v", ", do_rotary = 1"),
+        ('rows, "", ""', ", do_rotary = 1, rotary_interleaved = 1, scale = 0.1"),
+        ("q, k, v", ", local_window_size = 3, softcap = 2.0"),
+    ],
+)
+def test_grouped_attention_grows_its_cache_or_fills_a_buffer(operands, attributes):
+    data = grouped_attention(operands, attributes)
+    loaded = load(data, ["cpu"])
+    for count, room, lengths in ((5, 0, [5, 5]), (1, 5, [6, 6]), (1, 5, [6, 3]), (4, 7, [11]), (1, 30, [9, 8])):
+        is_used = np.arange(room) < np.array(lengths)[:, None] - count
+        keys, values = (normal(len(lengths), 2, room, 16, seed=seed) * is_used[:, None, :, None] for seed in (1, 2))
+        mask = (np.arange(max(lengths)) < np.array(lengths)[:, None]).astype(np.int32)
+        feeds = {"rows": normal(len(lengths), count, 128), "keys": keys, "values": values, "mask": mask}
+        assert_alike(loaded.run(feeds).values(), oracle(data, feeds))

@@ -3,6 +3,7 @@
 from strop.formats.onnx.converters import (
     attention,
     control,
+    decoders,
     elementwise,
     indexing,
     linear,
@@ -20,6 +21,7 @@ from strop.formats.onnx.converters import (
 __all__ = [
     "attention",
     "control",
+    "decoders",
     "elementwise",
     "indexing",
     "linear",

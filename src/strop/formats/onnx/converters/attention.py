@@ -12,24 +12,24 @@ from strop.ops import rearrange
 from strop.ops.attention import additive_mask, attention, window_mask
 
 
-def _swapped(g: OnnxBuilder, x: Value) -> Value:
+def swapped(g: OnnxBuilder, x: Value) -> Value:
     """Between [batch, heads, length, depth] and [batch, length, heads, depth]."""
     return g.transpose(x, (0, 2, 1, 3))
 
 
-def _by_head(g: OnnxBuilder, x: Value, heads: int) -> Value:
+def by_head(g: OnnxBuilder, x: Value, heads: int) -> Value:
     """[batch, length, heads, depth], from rows that hold all heads, or from [batch, heads, length, depth]."""
     if x.rank == 3 and heads < 1:
         raise ModelError(f"it needs the number of heads in {x.type}")
-    return g.reshape(x, [*x.shape[:2], heads, x.shape[2] // heads]) if x.rank == 3 else _swapped(g, x)
+    return g.reshape(x, [*x.shape[:2], heads, x.shape[2] // heads]) if x.rank == 3 else swapped(g, x)
 
 
-def _joined(g: OnnxBuilder, y: Value) -> Value:
+def joined(g: OnnxBuilder, y: Value) -> Value:
     return g.reshape(y, [*y.shape[:2], y.shape[2] * y.shape[3]])
 
 
 def _after(g: OnnxBuilder, past: Value | None, x: Value) -> Value:
-    return g.concat([_swapped(g, past), x], 1) if past else x
+    return g.concat([swapped(g, past), x], 1) if past else x
 
 
 @converts("Attention")
@@ -54,17 +54,17 @@ def standard_attention(
     right_window_size: int = -1,
 ) -> list[Value] | None:
     """The common forms become one fused layer; ONNX's own decomposition serves the rest."""
-    keys = _after(g, past_key, _by_head(g, k, kv_num_heads))
+    keys = _after(g, past_key, by_head(g, k, kv_num_heads))
     is_padded = lengths or (mask and mask.shape[-1:] != keys.shape[1:2])
     if is_padded or g.wants(3) or softmax_precision != 1 or max(left_window_size, right_window_size) >= 0:
         return None
-    queries, values = _by_head(g, q, q_num_heads), _after(g, past_value, _by_head(g, v, kv_num_heads))
+    queries, values = by_head(g, q, q_num_heads), _after(g, past_value, by_head(g, v, kv_num_heads))
     bias = mask and additive_mask(g, mask, q)
     if is_causal:
         seen = window_mask(g, queries.shape[1], keys.shape[1], offset=past_key.shape[2] if past_key else 0)
         bias = g.where(seen, bias, -np.inf) if bias else seen
     y = attention(g, queries, keys, values, bias, scale=scale, softcap=softcap, zero_masked_rows=mask is not None)
-    return [_joined(g, y) if q.rank == 3 else _swapped(g, y), _swapped(g, keys), _swapped(g, values)]
+    return [joined(g, y) if q.rank == 3 else swapped(g, y), swapped(g, keys), swapped(g, values)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,17 +100,17 @@ def _attend(
     if heads.unidirectional:
         seen = window_mask(g, queries, keys, offset=keys - queries)
         bias = g.where(seen, bias or g.constant(0.0), float(np.finfo(np.float32).min))
-    return _joined(g, attention(g, q, k, v, bias, scale=heads.scale or None))
+    return joined(g, attention(g, q, k, v, bias, scale=heads.scale or None))
 
 
 def _attend_projected(
     g: OnnxBuilder, heads: Heads, rows: Value, widths: Ints, mask: Value | None, past: Value | None, bias: Value | None
 ) -> list[Value]:
-    q, k, v = (_by_head(g, part, heads.num_heads) for part in g.split(rows, -1, widths or [rows.shape[-1] // 3] * 3))
+    q, k, v = (by_head(g, part, heads.num_heads) for part in g.split(rows, -1, widths or [rows.shape[-1] // 3] * 3))
     if past:
         k, v = (_after(g, old, new) for old, new in zip(rearrange.unstack(g, past, 0, 2), (k, v), strict=True))
     y = _attend(g, heads, q, k, v, mask, bias)
-    return [y, rearrange.stack(g, [_swapped(g, k), _swapped(g, v)], 0)] if g.wants(1) else [y]
+    return [y, rearrange.stack(g, [swapped(g, k), swapped(g, v)], 0)] if g.wants(1) else [y]
 
 
 @converts("com.microsoft.Attention")
@@ -167,13 +167,13 @@ def multi_head_attention(
     heads: Heads,
 ) -> list[Value]:
     if k is None:
-        parts = [_joined(g, part) for part in rearrange.unstack(g, q, 3, 3)]
+        parts = [joined(g, part) for part in rearrange.unstack(g, q, 3, 3)]
     else:
-        parts = [q, k, v] if v else [q, *(_joined(g, part) for part in rearrange.unstack(g, k, 3, 2))]
+        parts = [q, k, v] if v else [q, *(joined(g, part) for part in rearrange.unstack(g, k, 3, 2))]
     if bias:  # Keys and values that come split by head have had theirs added.
         width = parts[0].shape[-1]
         shifts = g.split(bias, 0, [width, width, bias.shape[0] - 2 * width])
         parts = [g.add(part, shift) if part.rank == 3 else part for part, shift in zip(parts, shifts, strict=True)]
-    q, k, v = (_by_head(g, part, heads.num_heads) for part in parts)
+    q, k, v = (by_head(g, part, heads.num_heads) for part in parts)
     k, v = _after(g, past_key, k), _after(g, past_value, v)
-    return [_attend(g, heads, q, k, v, mask, attention_bias), _swapped(g, k), _swapped(g, v)]
+    return [_attend(g, heads, q, k, v, mask, attention_bias), swapped(g, k), swapped(g, v)]

@@ -52,7 +52,7 @@ class Problem:
             heads = [Heads(x, 0, x.shape[2], are_first=False) for x in inputs]
         self.q, self.keys, self.values = heads
         self.batch, self.queries, self.heads, _ = node.output.shape
-        self.length = inputs[1].shape[1 + self.keys.are_first]
+        self.length = self.op.views[1].length if isinstance(self.op, AttentionOnViews) else inputs[1].shape[1]
         self.mask = node.inputs[3] if node.inputs[3:] else None
         scores = (self.batch, self.heads, self.queries, self.length)
         self.mask_strides = broadcast_strides(self.mask, scores) if self.mask else ()
