@@ -1,6 +1,8 @@
 """Convolutions, products and pools on every target. Quantized ones must give the reference's bits."""
 
+import math
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from hypothesis import strategies as st
 import strop
 from strop.backends.cpu.kernels.bands.arithmetic import products_of
 from strop.backends.cpu.kernels.bands.outliers import split_outliers
+from strop.backends.cpu.kernels.bands.schedule import Schedule, choose_schedule, usual_rows
 from strop.backends.cpu.kernels.bands.stage import geometry_of
 from strop.backends.cpu.kernels.bands.winograd import winograd_stages
 from strop.backends.cpu.kernels.bands.winograd_matrices import transform
@@ -129,6 +132,25 @@ def test_every_winograd_form(monkeypatch, kind, window, strides, channels):
     for at in range(count):
         monkeypatch.setattr(chains, "stage_of", lambda group, _, at=at: forms(group)[at])
         check(graph, case.arrays, target, tolerance=3e-5, threads=2)
+
+
+@pytest.mark.parametrize("target", list(every_target(["avx2", "avx512-vnni", "neon-dot"])))
+@pytest.mark.parametrize("seed", range(4))
+def test_slices_of_channels(monkeypatch, target, seed):
+    def sliced(stages, machine):
+        schedule = choose_schedule(stages, machine)
+        if len([stage for stage in stages if stage.name]) == 1:
+            return replace(schedule, cycles=math.inf)
+        width = math.lcm(stages[-2].channel_unit(usual_rows(stages, 3)[-2]), stages[-1].channel_unit(3))
+        return Schedule(3, 1, -(-stages[-1].geometry.channels // width), 0, width)
+
+    monkeypatch.setattr(chains, "choose_schedule", sliced)
+    case = Case(seed)
+    case.kind, case.is_quantized = ("int8", True) if seed % 2 else ("float32", False)
+    x = case.input((2, 9, 8, 5), symbolic=3)
+    x = case.tail(case.g.conv(x, *case.weights(x, (case.pick(256, 277), 1, 1, 5)), out=case.encoding()))
+    x = case.conv(x, x.shape[-1], x.shape[-1]) if seed < 3 else case.pool(x)
+    check(case.g.build(case.tail(x)), case.arrays, target, tolerance=3e-5, threads=2)
 
 
 @pytest.mark.parametrize("target", list(every_target(["avx2", "avx512-vnni"])))

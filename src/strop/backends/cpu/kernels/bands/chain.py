@@ -1,7 +1,7 @@
 """The kernel that runs a chain of stages band by band."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from strop.backends.cpu.emit import Index, Pointer
 from strop.backends.cpu.kernels.bands.schedule import Schedule, input_rows, most_rows, usual_rows
@@ -38,18 +38,18 @@ def _fill_exactly(k: Kernel, start: Pointer, count: Index, number: float) -> Non
 class _Window:
     """The buffer between two stages. It slides down the consumer's padded input, keeping rows that are read again."""
 
-    def __init__(self, k: Kernel, consumer: Stage, rows: Dim) -> None:
+    def __init__(self, k: Kernel, consumer: Stage, rows: Dim, slice_width: int) -> None:
         self.k, self.consumer = k, consumer
-        geometry = consumer.geometry
+        self.is_sliced, self.channels = bool(slice_width), slice_width or consumer.geometry.channels
         self.capacity, self.width = input_rows(consumer, rows), consumer.padded_width
-        self.pitch = k.size(self.width * geometry.channels)
+        self.pitch = k.size(self.width * self.channels)
         spare = 4 * k.target.lanes(consumer.storage.dtype)
-        self.start = k.scratch(consumer.storage.dtype, self.capacity * self.width * geometry.channels + spare)
-        self.is_dense = self.width == geometry.x.size
+        self.start = k.scratch(consumer.storage.dtype, self.capacity * self.width * self.channels + spare)
+        self.is_dense = self.width == consumer.geometry.x.size
 
     def pad_columns(self) -> None:
         """Once is enough: producers never write there."""
-        k, x, channels = self.k, self.consumer.geometry.x, self.consumer.geometry.channels
+        k, x, channels = self.k, self.consumer.geometry.x, self.channels
         if not self.is_dense:
             for row in k.range(k.size(self.capacity)):
                 line = self.start + row * self.pitch
@@ -84,12 +84,12 @@ class _Window:
             _fill(k, origin + below * self.pitch, (last - below) * self.pitch, self.consumer.fill)
         return first, last, k.min(k.max(fresh - before, 0), height), k.min(k.max(last - before, 0), height)
 
-    def planes(self, first: Index) -> tuple[Plane, Plane]:
+    def planes(self, first: Index, share: Share) -> tuple[Plane, Plane]:
         """The buffer as the producer writes it, and as the consumer reads it."""
         k, geometry = self.k, self.consumer.geometry
-        padded = Plane(self.start - first * self.pitch, self.pitch, geometry.channels, self.is_dense, is_scratch=True)
-        inner = padded.at(k.size(geometry.y.before), k.size(geometry.x.before))
-        return Plane(inner, self.pitch, geometry.channels, self.is_dense, is_scratch=True), padded
+        origin = self.start - first * self.pitch - (share.start * self.channels if self.is_sliced else 0)
+        padded = Plane(origin, self.pitch, self.channels, self.is_dense, is_scratch=True)
+        return replace(padded, origin=padded.at(k.size(geometry.y.before), k.size(geometry.x.before))), padded
 
 
 def _tensor_plane(k: Kernel, start: Pointer, image: Index, height: Dim, width: Dim, channels: int) -> Plane:
@@ -113,6 +113,7 @@ def _emit_rows(
     start = k.output(result) + destination.channel
     target = _tensor_plane(k, start, image, last.y.outputs, last.x.outputs, int(result.shape[-1]))
     is_one_band = isinstance(last.y.outputs, int) and isinstance(band_rows, int) and band_rows >= last.y.outputs
+    divided = stages[-2:] if share.width else stages[-1:]
     held: list[Index] = [] if is_one_band else [0] * (2 * len(windows))
     for top in [rows[0]] if is_one_band else k.range(*rows, band_rows, carry=held):
         # What each stage must compute follows from the last one backwards.
@@ -123,13 +124,13 @@ def _emit_rows(
             if held:
                 held[2 * at : 2 * at + 2] = low, high
             spans.insert(0, (missing[0], missing[1]))
-            planes[:0] = window.planes(low)
+            planes[:0] = window.planes(low, share)
         planes.insert(0, source)
         storages = [*(stage.storage for stage in stages[1:]), Storage(result.dtype)]
         for at, (stage, span) in enumerate(zip(stages, spans, strict=True)):
             sink = Sink(k, stage.group, stage.geometry, storages[at], planes[2 * at + 1], image)
             with k.when(span[0] < span[1]):
-                stage.emit(k, planes[2 * at], sink, *span, share if stage is stages[-1] else Share())
+                stage.emit(k, planes[2 * at], sink, *span, share if stage in divided else Share())
 
 
 def chain_kernel(stages: Sequence[Stage], schedule: Schedule, destination: Destination, machine: Machine) -> Kernel:
@@ -150,23 +151,28 @@ def chain_kernel(stages: Sequence[Stage], schedule: Schedule, destination: Desti
     channel_parts = schedule.channel_parts
     row_parts = schedule.row_parts * ceil_div(image_cycles, schedule.row_parts * channel_parts * _LONGEST_ITEM_CYCLES)
     k.cycles, k.items = images * image_cycles, images * row_parts * channel_parts
-    windows = [_Window(k, stage, largest) for stage, largest in zip(stages[1:], most[1:], strict=True)]
+    windows = [
+        _Window(k, stage, largest, schedule.slice_width if stage is last else 0)
+        for stage, largest in zip(stages[1:], most[1:], strict=True)
+    ]
     for window in windows:
         window.pad_columns()
 
     height = k.size(last.geometry.y.outputs)
     units = k.size(ceil_div(last.geometry.y.outputs, last.row_unit))
     # Parts merge along one direction: rows, unless only channels are divided.
-    merged = channel_parts if row_parts == 1 else k.size(row_parts)
+    merges_channels = row_parts == 1 and not schedule.slice_width
+    merged = channel_parts if merges_channels else k.size(row_parts)
     begin, end = (0, 1) if k.items == 1 else (k.begin, k.end)
-    is_one_line = k.items == (channel_parts if row_parts == 1 else row_parts)
+    is_one_line = k.items == (channel_parts if merges_channels else row_parts)
     for line in [0] if is_one_line else k.range(k.divmod(begin, merged)[0], k.divmod(end - 1, merged)[0] + 1):
         start, stop = k.max(begin - line * merged, 0), k.min(end - line * merged, merged)
         rows: tuple[Index, Index] = 0, height
         image, share = line, Share(start, stop, channel_parts) if channel_parts > 1 else Share()
-        if row_parts != 1:
+        if not merges_channels:
             image, part = k.divmod(line, channel_parts)
+            share = Share(part, part + 1, channel_parts, schedule.slice_width)
+        if row_parts != 1:
             rows = start * units // merged * last.row_unit, k.min(stop * units // merged * last.row_unit, height)
-            share = Share(part, part + 1, channel_parts)
         _emit_rows(k, stages, windows, destination, image, rows, share, k.size(band_rows))
     return k

@@ -96,6 +96,9 @@ class Dense(Stage):
         self.usual_pixels = usual_rows * typical(self.geometry.x.outputs)
         self.channel_parts = self.groups if self.groups > 1 else max(self.columns // self.tile.columns, 1)
 
+    def channel_unit(self, rows: int) -> int:
+        return self._tile_for(rows).columns if self.groups == 1 else 0
+
     def estimate(self, rows: int) -> float:
         tile = self._tile_for(rows)
         pixels = rows * typical(self.geometry.x.outputs)
@@ -143,7 +146,7 @@ class _Band:
         k, stage, tile = self.k, self.stage, self.stage.tile
         whole, rest = divmod(stage.columns, tile.columns)
         by_group, by_panel = (share, Share()) if stage.groups > 1 else (Share(), share)
-        first, last = by_panel.of(whole)
+        first, last = by_panel.of(k, whole, tile.columns)
         height, is_matrix = stage.geometry.y.outputs, stage.geometry.is_matrix
         if isinstance(height, Expr) and is_matrix and whole > 1 and tile.rows > 2 and not tile.dot.row_pairs:
             is_single = k.size(height) == 1
@@ -152,11 +155,11 @@ class _Band:
             first = k.select(is_single, last, first)
 
         def panels() -> Iterator[_Panel]:
-            for group in k.range(*by_group.of(stage.groups)):
+            for group in k.range(*by_group.of(k, stage.groups, stage.columns)):
                 for index in k.range(first, last):
                     yield self._panel(group, index)
                 if rest:
-                    with k.when(by_panel.stop == by_panel.parts):
+                    with k.when(by_panel.is_last):
                         yield replace(self._panel(group, whole), count=rest)
 
         # The inner loop runs over whichever stays in the first-level cache.
@@ -179,7 +182,7 @@ class _Band:
         k, tile = self.k, replace(self.stage.tile, rows=1)
         together = max(8 // tile.vectors, 1)
         pixel = Pixel(self.source.at(0), self.sink.plane.at(0), 0)
-        for group in k.range(*by_group.of(self.stage.groups)):
+        for group in k.range(*by_group.of(k, self.stage.groups, self.stage.columns)):
             for index in k.range(first, last, together):
                 self._multiply(
                     tile, [pixel], [self._panel(group, k.min(index + at, last - 1)) for at in range(together)]

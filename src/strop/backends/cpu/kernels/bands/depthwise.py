@@ -180,7 +180,7 @@ class Depthwise(WindowStage):
         self.overreads = self.overreads or self.depth > 1
 
     def emit(self, k: Kernel, source: Plane, sink: Sink, top: Index, bottom: Index, share: Share) -> None:
-        for strip in self.strips(k, source, sink, top, bottom):
+        for strip in self.strips(k, source, sink, top, bottom, share):
             results = self.finish(k, strip, self._sums(k, strip, source.pitch))
             order = _interleaved_order(strip.block.elements, self.depth, self.storage.dtype.itemsize).tolist()
             strip.store(sink, results, order, in_steps=self.is_integer, bound=self.arithmetic.bound)

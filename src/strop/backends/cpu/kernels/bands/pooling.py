@@ -79,7 +79,7 @@ class MaxPool(WindowStage):
 
     def emit(self, k: Kernel, source: Plane, sink: Sink, top: Index, bottom: Index, share: Share) -> None:
         along, across = self.along, self.across
-        for strip in self.strips(k, source, sink, top, bottom):
+        for strip in self.strips(k, source, sink, top, bottom, share):
             best = [k.full(self.fill, self.storage.dtype, strip.block.elements)] * strip.length
             for row in k.range(across.taps, carry=best):
                 for first, count in k.tiles(along.taps, min(along.taps, 4), carry=best):

@@ -128,14 +128,23 @@ class Sink:
 
 @dataclass(frozen=True)
 class Share:
-    """Parts `start` to `stop` of `parts` equal parts of a layer's output channels."""
+    """Parts `start` to `stop` of a layer's output channels: of `parts` equal ones, or of slices of a given `width`."""
 
     start: Index = 0
     stop: Index = 1
     parts: int = 1
+    width: int = 0
 
-    def of(self, count: int) -> tuple[Index, Index]:
+    def of(self, k: Kernel, count: int, channels: int) -> tuple[Index, Index]:
+        """Its range among `count` units of so many channels."""
+        if self.width:
+            return self.start * (self.width // channels), k.min(self.stop * (self.width // channels), count)
         return self.start * count // self.parts, self.stop * count // self.parts
+
+    @property
+    def is_last(self) -> Var | bool:
+        """The last part also takes the channels that fill no unit."""
+        return self.stop == self.parts
 
 
 class Stage:
@@ -186,6 +195,10 @@ class Stage:
 
     def estimate(self, rows: int) -> float:
         raise NotImplementedError
+
+    def channel_unit(self, rows: int) -> int:
+        """If it can compute a slice of its channels for such bands, the slice's width must be a multiple of this."""
+        return 0
 
     def scratch_bytes(self, rows: int) -> int:
         """An estimate of the working memory of its own for such a band."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from strop.backends.cpu.emit import Index, Pointer, Var
-from strop.backends.cpu.kernels.bands.stage import Plane, Sink, Stage
+from strop.backends.cpu.kernels.bands.stage import Plane, Share, Sink, Stage
 from strop.backends.cpu.kernels.kernel import Kernel
 from strop.backends.cpu.targets import Target
 from strop.graph.dims import ceil_div, typical
@@ -88,6 +88,9 @@ class WindowStage(Stage):
         """An estimate per vector of elements."""
         raise NotImplementedError
 
+    def channel_unit(self, rows: int) -> int:
+        return self.full_width
+
     def estimate(self, rows: int) -> float:
         vectors = ceil_div(2 * self.geometry.channels, self.full_width) / 2
         return rows * typical(self.geometry.x.outputs) * vectors * self.strip_cycles()
@@ -129,17 +132,19 @@ class WindowStage(Stage):
         for first in k.range(start, k.select(is_long, start, stop)):
             yield first, 1, 1
 
-    def _blocks(self, k: Kernel, sink: Sink) -> Iterator[Block]:
-        channels, width = self.geometry.channels, self.full_width
-        for channel in k.range(0, channels - channels % width, width):
-            yield Block(channel, width, width)
-        yield from filter(None, [self.last_block(sink)])
+    def _blocks(self, k: Kernel, sink: Sink, share: Share) -> Iterator[Block]:
+        width = self.full_width
+        for index in k.range(*share.of(k, self.geometry.channels // width, width)):
+            yield Block(index * width, width, width)
+        if rest := self.last_block(sink):
+            with k.when(share.is_last):
+                yield rest
 
-    def strips(self, k: Kernel, source: Plane, sink: Sink, top: Index, bottom: Index) -> Iterator[Strip]:
+    def strips(self, k: Kernel, source: Plane, sink: Sink, top: Index, bottom: Index, share: Share) -> Iterator[Strip]:
         """Channels are the outer loop, so that a block's weights and the rows that it reads again stay close."""
         y, x = self.geometry.y, self.geometry.x
         span = (top, bottom) if self.is_vertical else (0, k.size(x.outputs))
-        for kind in self._blocks(k, sink):
+        for kind in self._blocks(k, sink, share):
             for row in [top] if self.is_vertical else k.range(top, bottom):
                 for first, length, pixels in self._pieces(k, *span, kind):
                     at = (first, 0) if self.is_vertical else (row, first)

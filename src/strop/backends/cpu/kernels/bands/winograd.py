@@ -210,7 +210,7 @@ class Winograd(Stage):
         panels = ceil_div(geometry.output_channels, tile.columns)
         inputs = _Matrices(k, dot.data, self.positions, capacity, self.run_length)
         sums = _Matrices(k, dot.sums, self.positions, capacity, panels * tile.columns)
-        first_panel, last_panel = share.of(panels)
+        first_panel, last_panel = share.of(k, panels, tile.columns)
         channels = first_panel * tile.columns, k.min(last_panel * tile.columns, geometry.output_channels)
         pixels = k.scratch(dot.sums, self.down.outputs * self.across.outputs * sums.width)
 
