@@ -43,6 +43,13 @@ def enlarged(case):
     return layer(case, case.tail(case.g.narrow(large, 2, 1, size[1] - 1)))
 
 
+def interpolated(case):
+    case.kind, case.is_quantized, case.is_dynamic = "float32", False, False
+    x = image(case)
+    large = case.g.apply(Resize((2 * x.shape[1], 3 * x.shape[2] - 1), case.pick("linear", "cubic")), x)
+    return layer(case, case.g.add(large, case.input(large.shape)))
+
+
 def strided(case):
     x = image(case, (5, 24, 70))
     parts = [case.g.slice(x, {1: (None, None, -1), 2: (None, None, 2), 3: (at, at + 3, 1)}) for at in (2, 0)]
@@ -79,7 +86,17 @@ def same_size(case, x, channels):
     return case.g.conv(x, *case.weights(x, (channels, taps, taps, x.shape[3])), padding="same", out=case.encoding())
 
 
-BUILDERS = planar_input, joined, enlarged, strided, depth_to_space, sliced_shortcut, padded_shortcut, scaled_by_image
+BUILDERS = (
+    planar_input,
+    joined,
+    enlarged,
+    interpolated,
+    strided,
+    depth_to_space,
+    sliced_shortcut,
+    padded_shortcut,
+    scaled_by_image,
+)
 
 
 def drawn(build, seed):
@@ -125,3 +142,27 @@ def test_inner_codes_take_the_sign_that_the_target_multiplies(kind, target):
     match_signs(graph, target)
     assert inner.dtype == target.integer_dots[0].data
     assert [value.dtype for value in (*graph.sources, *graph.results)] == [np.dtype(kind)] * 2
+
+
+@pytest.mark.parametrize("target", list(every_target(["avx2", "avx512-vnni", "neon"])))
+@pytest.mark.parametrize("seed", range(6))
+def test_channels_first_results_are_enlarged_plane_by_plane(seed, target):
+    case = Case(seed)
+    case.kind, case.is_quantized = ("uint8", True) if seed % 3 == 2 else ("float32", False)
+    g, x = case.g, case.input((2, 5, case.pick(16, 23), 3), symbolic=3)
+    op = Resize((2 * x.shape[1], case.pick(2, 5) * x.shape[2]), ("nearest", "linear", "cubic")[seed // 2])
+    graph = g.build(g.transpose(g.apply(op, x, out=x.encoding), (0, 3, 1, 2)))
+    assert lower(graph, Machine(target)).steps[-1].name == "resize"
+    check(graph, case.arrays, target, steps=int(op.mode != "nearest"))
+
+
+@pytest.mark.parametrize("target", list(every_target(["avx2", "avx512-vnni", "neon"])))
+@pytest.mark.parametrize("function", ["max", "average"])
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_channels_first_pool_needs_no_transposition(is_dynamic, function, target):
+    case = Case(0)
+    case.kind, case.is_quantized, case.is_dynamic = "float32", False, is_dynamic
+    g, x = case.g, case.input((2, 3, 6, 150), symbolic=1)
+    graph = g.build(g.move_axis(g.pool(function, g.move_axis(x, 1, -1), (3, 3), padding="same"), -1, 1))
+    assert [step.name for step in lower(graph, Machine(target)).steps] == [f"{function} pool"]
+    check(graph, case.arrays, target)

@@ -66,3 +66,17 @@ def test_a_sum_that_is_only_averaged_is_never_stored(function, last):
     g = Builder()
     total = g.add(g.input("x", ("n", 40, 3)), g.input("y", ("n", 40, 3)))
     assert names(checked(g, g.reduce(function, total, 1, keepdims=True)))[-1] == last
+
+
+@pytest.mark.parametrize(
+    ("resize", "expected"),
+    [
+        (Resize((6, 8), "linear"), ["ReduceMean"]),
+        (Resize((9, 8)), ["ReduceMean"]),
+        (Resize((7, 8)), ["Resize", "ReduceMean"]),
+        (Resize((6, 8), "linear", "align_corners"), ["Resize", "ReduceMean"]),
+    ],
+)
+def test_the_mean_of_an_evenly_enlarged_image_is_that_of_the_small_one(resize, expected):
+    g = Builder()
+    assert names(checked(g, g.reduce("mean", g.apply(resize, g.input("x", (2, 3, 4, 5))), (1, 2)))) == expected

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from strop.graph import FLOAT32, Node, Value
-from strop.graph.dims import static, typical
+from strop.graph import FLOAT32, Node, Shape, Value
+from strop.graph.dims import is_static, static, typical
 from strop.ops.contraction import Conv, MatMul
 from strop.ops.elementwise import Cast, Elementwise, Pointwise
 from strop.ops.movement import Broadcast, Concat, Gather
@@ -136,6 +136,27 @@ def reduce_before_adding(g: Rewriter, node: Any, x: Value, y: Value) -> Value | 
     return g.add(g.repeat(node, x), g.repeat(node, y)) if shrinks else None
 
 
+def _weighs_evenly(op: Resize, space: Shape) -> bool:
+    """Whether all input pixels have the same weight in the sum of the output's."""
+    if not _interpolates(op) or not is_static((*space, *op.size)) or 0 in (*space, *op.size):
+        return False
+    tables = (op.table(axis, *sizes) for axis, sizes in enumerate(zip(static(space), static(op.size), strict=True)))
+    totals = (
+        np.bincount(at.ravel(), weights.ravel(), old) for (at, weights), old in zip(tables, static(space), strict=True)
+    )
+    return all(np.ptp(total) <= 1e-7 * total.max() for total in totals)
+
+
+@rule(Match(Reduce, Match(Resize, "x", name="resize", shared=True)))
+def average_before_enlarging(g: Rewriter, node: Any, resize: Any, x: Value) -> Value | None:
+    """mean(resize(x)) == mean(x) over all pixels, as for whole factors between pixel centres."""
+    if node.op.function != "mean" or node.op.axes != tuple(range(1, x.rank - 1)):
+        return None
+    if {x.encoding, resize.output.encoding} != {FLOAT32} or typical(x.type.size) >= typical(resize.output.type.size):
+        return None
+    return g.repeat(node, x) if _weighs_evenly(resize.op, x.shape[1:-1]) else None
+
+
 RULES = (
     one_hot_product_as_lookup,
     apply_to_the_table,
@@ -143,4 +164,5 @@ RULES = (
     mix_channels_before_enlarging,
     mix_repeated_channels_once,
     reduce_before_adding,
+    average_before_enlarging,
 )

@@ -8,19 +8,23 @@ from typing import Any
 import numpy as np
 
 from strop.graph import Array, Encoding, Graph, ModelError, Node, Quantization, Value
-from strop.graph.dims import ceil_div, is_static, maximum, product, static
+from strop.graph.dims import ceil_div, is_static, maximum, product, static, typical
 from strop.ops.contraction import Contraction, Conv, ConvTranspose, GroupedContraction, MatMul
-from strop.ops.movement import Slice
+from strop.ops.elementwise import Elementwise
+from strop.ops.movement import Slice, Transpose
 from strop.ops.reduction import Pool
+from strop.ops.resize import Resize
 from strop.ops.window import Windowed, reach
 from strop.passes.driver import Rewriter
 from strop.passes.moves import reshape_after_pointwise
-from strop.passes.patterns import Match, rule
+from strop.passes.patterns import Either, Match, rule
 from strop.plan.heads import read_heads_in_place
 
 # Past these, compiling would take far longer than the file's size explains.
 _MOST_UNROLLED = 2**12
 _MOST_PHASE_WEIGHTS = 2**22
+# Shorter rows of single elements would not fill vectors.
+_NARROWEST_PLANE = 32
 
 
 def _is_fixed(node: Node) -> bool:
@@ -290,6 +294,28 @@ def convolve_spread_input(g: Rewriter, node: Node) -> Value:
     return _padded_conv(g, plain, x, [reversed_window, *bias], node.output)
 
 
+_TO_FIRST, _TO_LAST = Transpose((0, 3, 1, 2)), Transpose((0, 2, 3, 1))
+_PER_CHANNEL = Match((Resize, Pool), name="layer")
+
+
+@rule(Match(Transpose, Either(_PER_CHANNEL, Match(Elementwise, _PER_CHANNEL, name="activation"))))
+def work_on_planes(g: Rewriter, node: Node, layer: Node, activation: Node | None = None) -> Value | None:
+    """A layer that treats channels apart takes them as images of their own, where that leaves less to transpose."""
+    op, x = layer.op, layer.inputs[0]
+    if node.op != _TO_FIRST or x.type.is_per_axis:
+        return None
+    source = x.producer if x.producer and x.producer.op == _TO_LAST else None
+    if isinstance(op, Pool):
+        pays = source is not None and op.strides[1] == 1 and not x.quantization
+    else:
+        pays = typical(layer.output.shape[1]) >= 2 * typical(x.shape[1])
+    if not pays or typical(layer.output.shape[2]) < _NARROWEST_PLANE:
+        return None
+    planes = source.inputs[0] if source else g.apply(_TO_FIRST, x)
+    result = g.repeat(layer, g.reshape(planes, (x.shape[0] * x.shape[3], *x.shape[1:3], 1)))
+    return g.reshape(g.repeat(activation, result) if activation else result, node.output.shape)
+
+
 _RULES = (
     decode_mixed_operands,
     drop_single_batch,
@@ -299,6 +325,7 @@ _RULES = (
     fold_depth_into_channels,
     repeat_depthwise_input,
     pool_depth_alone,
+    work_on_planes,
     pool_rows_then_columns,
     reshape_after_pointwise,
     read_heads_in_place,

@@ -1,4 +1,4 @@
-"""Resizing, one output row at a time: input rows are blended first, and then pixels of the blend."""
+"""Resizing, one output row at a time. The axis that would leave the least to do goes first."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,13 +11,16 @@ from strop.backends.cpu.kernels.codes import load_real, to_real
 from strop.backends.cpu.kernels.epilogue import Epilogue, Place, tail_cycles
 from strop.backends.cpu.kernels.kernel import Family, Kernel, Machine, declines_but_float32, declines_per_axis
 from strop.backends.cpu.kernels.map import vector_plan
+from strop.backends.cpu.kernels.shuffles import permuted
 from strop.backends.cpu.kernels.sweep import row_kernel, spans, strides_of, unravel
 from strop.backends.cpu.targets import Target
 from strop.graph import Array, Dim, Node, TensorType, Value
-from strop.graph.dims import ceil_div, is_static, product
+from strop.graph.dims import ceil_div, is_static, product, typical
 from strop.ops.resize import Resize
 from strop.plan.fusion import Group
+from strop.plan.tails import columns_axis
 
+_Store = Callable[[Sequence[Var], Sequence[Place]], None]
 _UNROLLED_TAPS = 4
 # Their number is exponential in the rank, and one output row cannot be interrupted.
 _MOST_BLENDED_ROWS = 2**14
@@ -64,53 +67,53 @@ def _blend(k: Kernel, weights: Pointer, taps: int, load: Callable[[Index], list[
     return totals
 
 
-class _Resizer:
-    def __init__(self, group: Group, op: Resize, tables: Sequence[_Table], machine: Machine) -> None:
-        assert group.head is not None
-        self.op, self.tables, (self.x,) = op, tables, group.head.inputs
-        self.copies = op.mode == "nearest"
+class _Pixels:
+    """Makes one output row, whose pixels are picked or blended from a line of input pixels."""
+
+    def __init__(self, k: Kernel, group: Group, tables: Sequence[_Table]) -> None:
+        assert group.head is not None and isinstance(group.head.op, Resize)
+        self.k, self.group, self.op, self.tables, (self.x,) = k, group, group.head.op, tables, group.head.inputs
+        self.copies = self.op.mode == "nearest"
         self.keeps_codes = self.copies and group.head.output.encoding == self.x.encoding
         self.shape = group.output.shape
-        self.lanes, unroll = vector_plan(group, machine.target)
+        self.lanes, unroll = vector_plan(group, k.target)
         if not self.keeps_codes:
-            self.lanes = min(self.lanes, machine.target.lanes())
+            self.lanes = min(self.lanes, k.target.lanes())
         self.unroll = 4 if group.output.quantization else max(unroll, 2)
-        vectors = self.shape[-2] * ceil_div(self.shape[-1], self.lanes)
-        cycles = vectors * (1 + tables[-1].taps + tail_cycles(group))
-        if not self.copies:
-            rows = product(table.taps for table in tables[:-1])
-            cycles = cycles + rows * ceil_div(product(self.x.shape[-2:]), self.lanes)
-        self.k, self.rows = row_kernel(machine, "resize", product(self.shape[:-2]), cycles)
-        self.epilogue = Epilogue(self.k, group)
+        self.is_narrow = isinstance(self.shape[-1], int) and 2 * self.shape[-1] <= self.lanes
 
-    def generate(self) -> Kernel:
-        channels = self.shape[-1]
-        for row in self.rows:
-            indices = unravel(self.k, row, self.shape[:-2])
-            line = self._nearest_row(indices) if self.copies else self._blended_row(indices)
-            if isinstance(channels, int) and 2 * channels <= self.lanes:
-                self._narrow_pixels(line, row, indices[1:], channels)
-            else:
-                self._wide_pixels(line, row, indices[1:], self.k.size(channels))
-        return self.k
+    def emit_row(self, row: Index, indices: Sequence[Index], target: Pointer | None = None) -> None:
+        """Row number `row` of the whole output, at `indices`. It goes to `target`, if not to its own place."""
+        k, epilogue = self.k, Epilogue(self.k, self.group)
 
-    def _narrow_pixels(self, line: Pointer, row: Index, position: Sequence[Index], channels: int) -> None:
-        """Several pixels to a vector."""
-        k, width, lanes = self.k, self.k.size(self.shape[-2]), 1 << (channels - 1).bit_length()
-        for at, count in k.tiles(width, self.lanes // channels):
-            pixels = [self._pixel(line, [*position, at + each], 0, [(0, channels)], lanes)[0] for each in range(count)]
-            joined = k.concat([pixel.part(0, channels) for pixel in pixels]).part(0, self.lanes)
-            self.epilogue.store([joined], [Place(row * width + at, 0, count * channels)])
+        def store(results: Sequence[Var], places: Sequence[Place]) -> None:
+            first, channels = row * k.size(self.shape[-2]), k.size(self.shape[-1])
+            moved = [
+                Place(first + at.row, at.column, at.count, target and target + at.row * channels + at.column)
+                for at in places
+            ]
+            epilogue.store(results, moved)
 
-    def _wide_pixels(self, line: Pointer, row: Index, position: Sequence[Index], channels: Index) -> None:
-        """A pixel's last, partial vector moves back to overlap the one before it, where there is one."""
-        k, width, lanes = self.k, self.k.size(self.shape[-2]), self.lanes
+        self._spread(self._nearest_row(indices) if self.copies else self._blended_row(indices), indices[1:], store)
+
+    def _spread(self, line: Pointer, position: Sequence[Index], store: _Store) -> None:
+        """Resize a line along its length. Places count pixels from its start."""
+        k, width, channels = self.k, self.k.size(self.shape[-2]), self.k.size(self.shape[-1])
+        if self.is_narrow and isinstance(channels, int):  # Several pixels to a vector.
+            lanes = 1 << (channels - 1).bit_length()
+            for at, count in k.tiles(width, self.lanes // channels):
+                pixels = [self._pixel(line, [*position, at + n], 0, [(0, channels)], lanes)[0] for n in range(count)]
+                joined = k.concat([pixel.part(0, channels) for pixel in pixels]).part(0, self.lanes)
+                store([joined], [Place(at, 0, count * channels)])
+            return
+        # A pixel's last, partial vector moves back to overlap the one before it, where there is one.
+        lanes = self.lanes
         overlaps = isinstance(channels, int) and channels >= lanes
         for pixel in k.range(width):
             for start, planned in spans(k, channels, lanes, self.unroll):
                 vectors = [(at + n - lanes, lanes) if overlaps and isinstance(n, int) else (at, n) for at, n in planned]
                 results = self._pixel(line, [*position, pixel], start, vectors, lanes)
-                self.epilogue.store(results, [Place(row * width + pixel, start + at, n) for at, n in vectors])
+                store(results, [Place(pixel, start + at, n) for at, n in vectors])
 
     def _nearest_row(self, indices: Sequence[Index]) -> Pointer:
         k, strides = self.k, strides_of(self.x.shape)
@@ -166,13 +169,122 @@ class _Resizer:
         return [k.select(is_outside, self.op.outside, result) for result in results]
 
 
+class _Rows(_Pixels):
+    """For few channels in an image that grows taller: input rows are widened once, and output rows blend those."""
+
+    def __init__(self, k: Kernel, group: Group, tables: Sequence[_Table]) -> None:
+        super().__init__(k, group, tables)
+        self.taps, self.length = tables[0].taps, product(self.shape[-2:])
+        self.dtype = self.x.dtype if self.keeps_codes else np.dtype(np.float32)
+        pitch = ceil_div(self.length, self.lanes) * self.lanes
+        self.kept, self.pitch = k.scratch(self.dtype, self.taps * pitch), k.size(pitch)
+        self.sources = k.local(np.int64, self.taps)
+        """The input row that each kept one was made from. Neighbouring rows take different slots."""
+        self.sources.store(k.full(-1, np.int64, self.taps))
+
+    def emit_row(self, row: Index, indices: Sequence[Index], target: Pointer | None = None) -> None:
+        k, table, (image, y) = self.k, self.tables[0], indices
+
+        def source(tap: Index) -> Var:
+            index = (k.input(table.indices) + y * self.taps + tap).load()
+            return image * k.size(self.x.shape[1]) + index.to(np.int64)
+
+        def slot(tap: Index) -> Var:
+            return source(tap) & (self.taps - 1)
+
+        for tap in k.range(self.taps):
+            wanted, at = source(tap), slot(tap)
+            with k.when((self.sources + at).load() != wanted):
+                (self.sources + at).store(wanted)
+                self._widen(k.input(self.x) + wanted * k.size(product(self.x.shape[2:])), self.kept + at * self.pitch)
+        lines = [self.kept + slot(tap) * self.pitch for tap in range(self.taps)]
+        weights = [(k.input(table.weights) + y * self.taps + tap).load() for tap in range(self.taps)]
+        epilogue = Epilogue(k, self.group, 2)
+        for start, vectors in spans(k, k.size(self.length), self.lanes, 4):
+            results = [(lines[0] + start + at).load(self.lanes) for at, _ in vectors]
+            if not self.copies:
+                results = [first * weights[0] for first in results]
+                for line, weight in zip(lines[1:], weights[1:], strict=True):
+                    loads = [(line + start + at).load(self.lanes) for at, _ in vectors]
+                    results = [k.fma(load, weight, total) for load, total in zip(loads, results, strict=True)]
+            epilogue.store(results, [Place(row, start + at, n, target and target + start + at) for at, n in vectors])
+
+    def _widen(self, source: Pointer, target: Pointer) -> None:
+        k, lanes, channels = self.k, self.lanes, self.shape[-1]
+        picks = self._picks() if self.is_narrow and self.dtype == np.float32 else None
+        if picks or not self.copies:  # A copy can be read past its end.
+            length = product(self.x.shape[2:])
+            stored, source = source, k.scratch(np.float32, length + lanes)
+            for start, ((_, count),) in spans(k, k.size(length), lanes):
+                (source + start).store(load_real(k, stored + start, self.x.encoding, lanes, count))
+        if picks:
+            self._permute(source, target, *picks)
+            return
+
+        def store(results: Sequence[Var], places: Sequence[Place]) -> None:
+            for result, at in zip(results, places, strict=True):
+                (target + at.row * k.size(channels) + at.column).store(result, at.count)
+
+        self._spread(source, [0], store)
+
+    def _picks(self) -> tuple[Array, Array] | None:
+        """Each element's inputs and weights as [vectors, taps, lanes], if a vector's lie within one vector."""
+        table, channels = self.tables[1], int(self.shape[-1])
+        if table.indices.constant is None or table.weights.constant is None:
+            return None
+
+        def by_vector(elements: Array) -> Array:
+            whole = np.pad(elements.reshape(-1, table.taps), [(0, -int(self.length) % self.lanes), (0, 0)], "edge")
+            return whole.reshape(-1, self.lanes, table.taps).swapaxes(1, 2)
+
+        inputs = by_vector(table.indices.constant[:, None] * channels + np.arange(channels, dtype=np.int32)[:, None])
+        weights = by_vector(np.repeat(table.weights.constant, channels, 0))
+        return (inputs, weights) if np.ptp(inputs, axis=2).max() < self.lanes else None
+
+    def _permute(self, line: Pointer, target: Pointer, inputs: Array, weights: Array) -> None:
+        k, (vectors, taps, lanes), firsts = self.k, inputs.shape, inputs.min(2, keepdims=True)
+        starts, picks, factors = map(k.weights, (firsts, inputs - firsts, weights))
+        for vector in k.range(vectors):
+            terms = []
+            for entry in (vector * taps + tap for tap in range(taps)):
+                near = (line + (starts + entry).load().to(np.int64)).load(lanes)
+                terms.append(
+                    (permuted(near, (picks + entry * lanes).load(lanes)), (factors + entry * lanes).load(lanes))
+                )
+            total = terms[0][0] if self.copies else terms[0][0] * terms[0][1]
+            for picked, factor in terms[1:]:
+                total = k.fma(picked, factor, total)
+            (target + vector * lanes).store(total)
+
+
+def resizer(k: Kernel, group: Group, steps: list[Kernel]) -> _Pixels:
+    """What makes a group's rows. Sizes that vary add `steps`, which must run first."""
+    assert group.head is not None
+    op = group.head.op
+    assert isinstance(op, Resize)
+    shape, sizes = group.head.inputs[0].shape, enumerate(zip(group.head.inputs[0].shape[1:-1], op.size, strict=True))
+    tables = [_table(op, axis, old, new, k.machine, steps) for axis, (old, new) in sizes]
+    plain = _Pixels(k, group, tables)
+    is_taller = len(shape) == 4 and typical(op.size[0]) > typical(shape[1]) and tables[0].taps in (1, 2, 4)
+    is_flat = is_taller and columns_axis(group) <= 2 and op.coordinates != "tf_crop_and_resize"
+    # With many channels, whole output rows would outgrow the first-level cache, and pixels cost little.
+    has_few = plain.is_narrow or (not plain.copies and isinstance(shape[-1], int) and shape[-1] <= plain.lanes)
+    return _Rows(k, group, tables) if is_flat and has_few and group.output.dtype != bool else plain
+
+
 def _generate(group: Group, machine: Machine) -> list[Kernel]:
     assert group.head is not None
-    op, steps = group.head.op, list[Kernel]()
+    op = group.head.op
     assert isinstance(op, Resize)
-    sizes = enumerate(zip(group.head.inputs[0].shape[1:-1], op.size, strict=True))
-    tables = [_table(op, axis, old, new, machine, steps) for axis, (old, new) in sizes]
-    return [*steps, _Resizer(group, op, tables, machine).generate()]
+    shape, x, lanes, steps = group.output.shape, group.head.inputs[0], machine.target.lanes(), list[Kernel]()
+    taps = [max(2 * op.reach(axis, *sizes), 1) for axis, sizes in enumerate(zip(x.shape[1:-1], op.size, strict=True))]
+    cycles = ceil_div(product(shape[-2:]), lanes) * (2 + taps[-1] + tail_cycles(group))
+    cycles = cycles + (op.mode != "nearest") * math.prod(taps[:-1]) * ceil_div(product(x.shape[-2:]), lanes)
+    k, rows = row_kernel(machine, "resize", product(shape[:-2]), cycles)
+    maker = resizer(k, group, steps)
+    for row in rows:
+        maker.emit_row(row, unravel(k, row, shape[:-2]))
+    return [*steps, k]
 
 
 def _declines(node: Node, target: Target) -> str | None:

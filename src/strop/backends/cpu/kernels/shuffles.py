@@ -31,6 +31,15 @@ def interleaved(function: Callable[..., Var], *operands: Sequence[Var]) -> list[
     return [*(result.part(at * lanes, lanes) for at in range(most)), *rest]
 
 
+def permuted(vector: Var, picks: Var) -> Var:
+    """The lanes of a vector that run-time integers name. LLVM finds the instruction, where there is one."""
+    k, result = vector.k, "undef"
+    for lane in range(picks.lanes):
+        element = k.pure(f"extractelement {vector}, {picks.part(lane)}", vector.dtype)
+        result = k.pure(f"insertelement {vector.type} {result}, {element}, i32 {lane}", vector.dtype).ref
+    return Var(k, result, vector.dtype, vector.lanes)
+
+
 def load_picked(source: Pointer, offsets: Sequence[int], lanes: int) -> Var:
     """The elements at offsets that lie close together, reading nothing before the lowest or past the highest."""
     low, span = min(offsets), max(offsets) - min(offsets) + 1

@@ -6,7 +6,7 @@ from enum import Enum, auto
 
 from strop.backends.cpu.kernels.bands.layers import is_banded
 from strop.backends.cpu.kernels.bands.stage import geometry_of
-from strop.backends.cpu.kernels.bands.views import digits_of
+from strop.backends.cpu.kernels.bands.views import digits_of, is_picking
 from strop.backends.cpu.kernels.shuffles import is_near
 from strop.graph import Node, Undecided, Value
 from strop.graph.dims import is_static
@@ -65,8 +65,7 @@ def _keeps_pixels(node: Node) -> bool:
         is_all_images = op.shape[0] == node.inputs[0].shape[0] and op.steps[0] == 1
         return is_all_images and op.steps[3] == 1 and is_static(op.starts[3:])
     if isinstance(op, Resize):
-        is_copy = op.mode == "nearest" and op.coordinates != "tf_crop_and_resize"
-        return is_copy and node.output.encoding == node.inputs[0].encoding
+        return is_picking(node)
     return isinstance(op, Concat) and op.axis == 3 and len(node.inputs) <= _MOST_PARTS
 
 
@@ -122,6 +121,8 @@ class _Planner:
             return _Use.RESHAPED if is_view and self.readings[node.inputs[0]] == 1 else None
         if isinstance(node.op, Transpose):
             return _Use.TRANSPOSED if _is_readable(node, node.output, uses[0]) else None
+        if isinstance(node.op, Resize) and not is_picking(node):  # Sizes that vary take steps of their own.
+            return _Use.STORED if is_static((*node.inputs[0].shape[1:], *node.op.size)) else None
         return None if not _keeps_pixels(node) else _Use.STORED if _Use.SIDE in uses else _Use.PART
 
     def note_view(self, group: Group, use: _Use) -> None:

@@ -16,14 +16,20 @@ from strop.ops.reduction import extreme
 from strop.plan.fusion import Group
 
 
+def _like(number: Index, other: Index) -> Index:
+    """The number in the dtype of another, where both are run-time values."""
+    return number.to(other.dtype) if isinstance(number, Var) and isinstance(other, Var) else number
+
+
 def _counted_taps(k: Kernel, axis: Axis, output: Index) -> Index:
     """How many of an output's taps along an axis lie in the input or its counted padding."""
     counted = axis.counted
     if counted == (axis.before, axis.after):
         return axis.taps
-    start = output * axis.stride - k.size(axis.before - counted[0])
+    start = output * axis.stride - _like(k.size(axis.before - counted[0]), output)
+    size = _like(k.size(axis.size + counted[0] + counted[1]), output)
     first = (k.max(-start, 0) + axis.dilation - 1) // axis.dilation
-    stop = (k.max(k.size(axis.size + counted[0] + counted[1]) - start, 0) + axis.dilation - 1) // axis.dilation
+    stop = (k.max(size - start, 0) + axis.dilation - 1) // axis.dilation
     return k.max(k.min(stop, axis.taps) - first, 0)
 
 
@@ -44,15 +50,23 @@ class AveragePool(Depthwise):
             )
         super().__init__(group, geometry, products, target)
         self.multiply_adds_per_pixel = 0
-        self.shares_vectors = all(axis.counted == (axis.before, axis.after) for axis in (geometry.y, geometry.x))
+        is_even = all(axis.counted == (axis.before, axis.after) for axis in (geometry.y, geometry.x))
+        self.shares_vectors = is_even or self.depth == 1
 
     def finish(self, k: Kernel, strip: Strip, sums: list[Var]) -> list[Var]:
-        results = []
+        results, block = [], strip.block
         for at, total in enumerate(sums):
-            y, x = (strip.y + at // self.depth, strip.x) if self.is_vertical else (strip.y, strip.x + at // self.depth)
-            rows = _counted_taps(k, self.geometry.y, y)
-            count = k.max(rows * _counted_taps(k, self.geometry.x, x), 1)
-            multiplier = self.ratio / (count.to(np.float64) if isinstance(count, Var) else count)
+            along = (strip.y if self.is_vertical else strip.x) + at // self.depth * block.pixels
+            if block.pixels > 1 and self.depth == 1:
+                along = k.index(along).to(np.int32) + k.vector(np.arange(total.lanes) // block.width, np.int32)
+            counts = (
+                _counted_taps(k, self.along, along),
+                _counted_taps(k, self.across, 0 if self.is_vertical else strip.y),
+            )
+            count = k.max(counts[0] * _like(counts[1], counts[0]), 1)
+            # One over a count rounds alike from either precision.
+            exact = np.float32 if self.ratio == 1 and total.dtype != np.float64 else np.float64
+            multiplier = self.ratio / (count.to(exact) if isinstance(count, Var) else count)
             real = total.to(np.float32) if self.is_integer else total
             results.append(real * (multiplier.to(real.dtype) if isinstance(multiplier, Var) else multiplier))
         return results

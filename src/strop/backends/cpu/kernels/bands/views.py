@@ -8,8 +8,10 @@ import numpy as np
 
 from strop.backends.cpu.emit import Index, Pointer
 from strop.backends.cpu.kernels.kernel import Kernel
+from strop.backends.cpu.kernels.resize import resizer
 from strop.backends.cpu.kernels.sweep import offset_of, strides_of, unravel
 from strop.graph import Dim, Node, Value
+from strop.graph.dims import product
 from strop.ops.elementwise import Elementwise
 from strop.ops.movement import Concat, Slice, Transpose
 from strop.ops.resize import Resize
@@ -51,6 +53,14 @@ class Run:
 def main_input(group: Group, views: Views) -> Value | None:
     """The view, if any, that a group without a head reads."""
     return next((value for value in group.side_inputs if value in views), None)
+
+
+def is_picking(resize: Node) -> bool:
+    """Whether each pixel of a resized image is a pixel of its input, code for code."""
+    op = resize.op
+    assert isinstance(op, Resize)
+    is_nearest = op.mode == "nearest" and op.coordinates != "tf_crop_and_resize"
+    return is_nearest and resize.output.encoding == resize.inputs[0].encoding
 
 
 def groups_behind(value: Value, views: Views) -> list[Group]:
@@ -100,7 +110,7 @@ class Reader:
         elif isinstance(node.op, Slice):
             runs = self._sliced(node.op, node.inputs[0])
         elif isinstance(node.op, Resize):
-            runs = self._resized(node.op, node.inputs[0])
+            runs = self._resized(node.op, node.inputs[0]) if is_picking(node) else [self._interpolated(node)]
         else:
             runs = [self._transposed(group)]
         return [run.through(node.output, group.tail) for run in runs]
@@ -154,6 +164,18 @@ class Reader:
             for run in self._runs(whole)
         ]
         return [cut(run, start, stop) for run, start, stop in spans if start < stop]
+
+    def _interpolated(self, node: Node) -> Run:
+        """Each row is computed into a line of scratch."""
+        k, image = self.k, node.output
+        maker, line = resizer(k, Group(node), []), k.scratch(image.dtype, product(image.shape[2:]))
+
+        def row(y: Index) -> Pointer:
+            maker.emit_row(0, [self.image, y], line)
+            return line
+
+        channels = int(image.shape[3])
+        return Run(0, channels, image, row, lambda x: x * channels, channels)
 
     def _resized(self, op: Resize, small: Value) -> list[Run]:
         k = self.k
