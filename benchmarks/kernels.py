@@ -149,6 +149,11 @@ def _sequences() -> Iterator[Case]:
             weights = {name: _RNG.standard_normal((1, gates * units, units), np.float32) / units for name in "wr"}
             body = f"y = {cell}<hidden_size={units}>(x, w, r)"
             yield Case(cell.lower(), body, {"x": (duration, batch, units)}, weights)
+    for duration, units in ((4, 16), (500, 256), (77, 41)):
+        step = "step (h, row) => (next, kept) { a = MatMul(h, w) b = Add(a, row) next = Tanh(b) kept = Identity(next) }"
+        body = f"last, y = Scan<num_scan_inputs=1, body={step}>(first, x)"
+        weights = {"w": _RNG.standard_normal((units, units), np.float32) / units}
+        yield Case("scan", body, {"x": (duration, 1, units), "first": (1, units)}, weights)
     for shape in ((1, 256, 1), (96, 512, 1), (11, 400, 1)):
         yield Case("fft", "y = DFT<onesided=1>(x)", {"x": shape})
     for count in (100, 5000):

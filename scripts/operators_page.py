@@ -17,9 +17,11 @@ from strop.formats.armnn.layers import MAPPERS
 from strop.formats.onnx.registry import CONVERTERS
 from strop.formats.tflite.call import BUILT_IN, CUSTOM
 from strop.graph import Op
+from strop.ops.bitcast import Bitcast
 from strop.ops.composite import Composite
 from strop.ops.control import If, While
 from strop.ops.functions import FUNCTIONS
+from strop.ops.loops import StackingLoop
 from strop.ops.movement import Reshape
 
 PAGE = Path(__file__).parents[1] / "docs/operators.md"
@@ -98,7 +100,14 @@ def support(operator: type[Op], kernels: tuple[type, ...]) -> str:
 
 
 def core_table() -> str:
-    on_cpu = (Reshape, If, While, *(kind for family in cpu.FAMILIES for kind in family.operators))
+    on_cpu = (
+        Reshape,
+        Bitcast,
+        If,
+        While,
+        StackingLoop,
+        *(kind for family in cpu.FAMILIES for kind in family.operators),
+    )
     on_gpu = (*gpu.VIEWS, *(kind for family in gpu._FAMILIES for kind in family.operators))
     rows = [
         f"| `{kind.__name__}` | `{kind.__module__}` | {support(kind, on_cpu)} | {support(kind, on_gpu)} |"

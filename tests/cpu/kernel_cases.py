@@ -26,6 +26,7 @@ from strop.ops.recurrent import RELU, TANH, Activation, Gru, Lstm, Rnn
 from strop.ops.resize import COORDINATES, ROUNDINGS, Resize, resize
 from strop.ops.sampling import RoiAlign, RoiPool
 from strop.ops.signal import fft
+from strop.ops.unusual import Determinant
 from tests.support import random_array
 
 SIZES = (1, 1, 2, 3, 3, 4, 5, 7, 8, 9, 12, 15, 16, 17, 24, 31, 32, 33, 65, 130, 1000, 4099, 9000)
@@ -268,6 +269,13 @@ def _regions(case):
     )
 
 
+def _determinant(case):
+    case.kind, size = case.pick("float32", "float16", "float64"), case.pick(1, 2, 3, 7, 12)
+    x = case.input([*case.shape(case.pick(0, 1), 100), size, size])
+    case.arrays[0] *= case.rng.random(case.arrays[0].shape) < case.pick(0.5, 1)  # So that pivots may be zero.
+    return case.g.apply(Determinant(), x)
+
+
 def _attention(case):
     case.kind, case.steps = case.pick(*REAL), 1
     batch, shared, depth = case.pick(1, 2), case.pick(1, 2), case.pick(1, 4, 7, 32, 35)
@@ -362,7 +370,7 @@ FAMILIES = {
     family.__name__[1:]: family
     for family in (
         *(_chain, _transpose, _slice, _broadcast, _concat, _pad, _sources, _reduce, _arg_reduce, _softmax, _normalize),
-        *(_resize, _gather, _scatter, _cumulative, _top_k, _nonzero, _regions),
+        *(_resize, _gather, _scatter, _cumulative, _top_k, _nonzero, _regions, _determinant),
         *(_attention, _block_product, _recurrent, _fourier, _suppress),
     )
 }

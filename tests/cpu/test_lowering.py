@@ -12,7 +12,9 @@ from strop.backends.cpu.kernels.kernel import Machine
 from strop.backends.cpu.lower import lower
 from strop.backends.cpu.native.codegen import assembly
 from strop.backends.cpu.targets import TARGETS
+from strop.ops.bitcast import bitcast
 from strop.ops.control import If, While
+from strop.ops.loops import StackingLoop
 from strop.ops.reduction import Softmax
 from strop.passes import optimize
 from strop.plan.memory import Buffer, plan_arena
@@ -51,6 +53,31 @@ def test_loop_swaps_its_variables_and_keeps_what_it_reads(turns):
     native, reference = on_both_backends(g.build(g.apply_all(While(goes_on, body), operands)[1:]))
     arrays = np.int32(turns), *np.random.default_rng(0).standard_normal((2, 40), np.float32)
     np.testing.assert_allclose(native(*arrays), reference(*arrays), rtol=1e-5)
+
+
+@pytest.mark.parametrize("turns", [1, 7])
+def test_loop_stacks_rows_that_its_later_turns_leave_alone(turns):
+    g = strop.Builder()
+    x, given = g.input("x", (40,)), g.input("turns", ("n",))
+    operands = [g.sizes(given.shape[0]), x]
+    goes_on = subgraph(operands, lambda g, n, x: g.elementwise("greater", n, 0))
+
+    def step(g, n, x):
+        wide = g.softmax(g.mul(g.broadcast(x, (9, 40)), np.arange(9.0)[:, None]))
+        return [g.sub(n, 1), g.reduce("sum", g.softmax(wide, 0), 0), x, g.reduce("max", wide, 1)]
+
+    loop = StackingLoop(goes_on, subgraph(operands, step), (), ((given.shape[0], 40), (given.shape[0], 9)))
+    native, reference = on_both_backends(g.build([g.softmax(y) for y in g.apply_all(loop, operands)[1:]]))
+    arrays = np.linspace(-3, 3, 40, dtype=np.float32), np.zeros(turns, np.float32)
+    for actual, expected in zip(native(*arrays), reference(*arrays), strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-5)
+
+
+def test_a_bitcast_reads_the_same_bytes():
+    g = strop.Builder()
+    native, _ = on_both_backends(g.build(g.add(bitcast(g, g.mul(g.input("x", ("n",)), 2), np.uint16), 1)))
+    x = np.linspace(-3, 3, 7, dtype=np.float32)
+    np.testing.assert_array_equal(native(x), (x * 2).view(np.uint16).reshape(7, 2) + 1, strict=True)
 
 
 def test_state_is_overwritten_only_after_it_is_read():

@@ -6,6 +6,7 @@ from strop.backends.cpu.kernels import (
     assemble,
     attention,
     blocks,
+    determinant,
     fourier,
     gather,
     matmul,
@@ -24,8 +25,10 @@ from strop.backends.cpu.kernels import map as map_kernels
 from strop.backends.cpu.kernels.kernel import Family
 from strop.backends.cpu.targets import Target
 from strop.graph import Node
+from strop.ops.bitcast import Bitcast
 from strop.ops.contraction import Contraction
 from strop.ops.control import If, While
+from strop.ops.loops import StackingLoop
 from strop.ops.movement import Reshape
 from strop.ops.reduction import Pool
 from strop.plan.legalize import obstacle
@@ -38,6 +41,7 @@ FAMILIES: tuple[Family, ...] = (
     assemble.FAMILY,
     attention.FAMILY,
     blocks.FAMILY,
+    determinant.FAMILY,
     fourier.FAMILY,
     gather.FAMILY,
     nonzero.FAMILY,
@@ -66,10 +70,10 @@ def declines(node: Node, target: Target) -> str | None:
             return f"no kernel takes {value.dtype}"
         if value.type.is_per_axis and value.constant is None:
             return "only constants may be quantized per axis"
-    if isinstance(node.op, If | While):
+    if isinstance(node.op, If | While | StackingLoop):
         reasons = (declines(inner, target) for subgraph in node.op.subgraphs for inner in subgraph.nodes)
         return next(filter(None, reasons), None)
-    if isinstance(node.op, Reshape):
+    if isinstance(node.op, Reshape | Bitcast):
         return None
     family = family_of(node)
     return family.declines(node, target) if family else f"there is no kernel for {node.op.name}"

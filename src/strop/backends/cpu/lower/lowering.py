@@ -3,20 +3,25 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from strop.backends.cpu.emit import module_text
 from strop.backends.cpu.kernels import map as map_kernels
 from strop.backends.cpu.kernels import matmul
 from strop.backends.cpu.kernels.checks import check_sizes
 from strop.backends.cpu.kernels.kernel import Kernel, Machine
+from strop.backends.cpu.kernels.stacking import stack_rows, start_stacks
 from strop.backends.cpu.lower.chains import chain_steps
 from strop.backends.cpu.lower.families import family_of
 from strop.backends.cpu.lower.placement import Placement
 from strop.backends.cpu.lower.signs import match_signs
 from strop.backends.cpu.program import Address, Call, Jump, KernelSink, Program
-from strop.graph import Dim, Graph, Node, Value
+from strop.graph import Dim, Graph, Node, TensorType, Value
 from strop.graph.dims import product
+from strop.ops.bitcast import Bitcast
 from strop.ops.control import If, While
 from strop.ops.elementwise import Reinterpret
+from strop.ops.loops import StackingLoop
 from strop.ops.movement import Concat, Reshape, Slice
 from strop.passes.driver import Rewriter
 from strop.plan.fusion import Group, fuse
@@ -31,7 +36,7 @@ class _Jump:
 
 def _view_offset(node: Node) -> Dim | None:
     """Where a node's output lies in its input, if it is one unbroken part of it."""
-    if isinstance(node.op, Reshape | Reinterpret):
+    if isinstance(node.op, Reshape | Reinterpret | Bitcast):
         return 0
     if not isinstance(node.op, Slice) or set(node.op.steps) - {1}:
         return None
@@ -110,7 +115,7 @@ class _Lowering:
             self.placement.put_inside(group.output, node.inputs[0], _view_offset(node) or 0)
         elif isinstance(node.op, If):
             self._add_branch(node, node.op)
-        elif isinstance(node.op, While):
+        elif isinstance(node.op, While | StackingLoop):
             self._add_loop(node, node.op)
         elif _is_stacking(node):
             offset: Dim = 0
@@ -168,14 +173,20 @@ class _Lowering:
         self.copy_all(self._add_subgraph(op.second, node.inputs[1:]), node.outputs)
         to_end.step = len(self.steps)
 
-    def _add_loop(self, node: Node, op: While) -> None:
-        carried = len(node.outputs)
-        operands = [*node.outputs, *node.inputs[carried:]]
-        self.copy_all(node.inputs[:carried], node.outputs)
+    def _add_loop(self, node: Node, op: While | StackingLoop) -> None:
+        count = len(node.outputs) - len(op.stacks if isinstance(op, StackingLoop) else ())
+        carried, stacks, height = node.outputs[:count], node.outputs[count:], Value(TensorType((), np.int64))
+        operands = [*carried, *node.inputs[count:]]
+        self.copy_all(node.inputs[:count], carried)
+        if stacks:
+            self.steps.append((start_stacks(height, stacks, self.machine), ()))
         start = len(self.steps)
         (go_on,) = self._add_subgraph(op.first, operands)
         to_end = self._jump(unless=go_on)
-        self.copy_all(self._add_subgraph(op.second, operands), node.outputs)
+        results = self._add_subgraph(op.second, operands)
+        if stacks:
+            self.steps.append((stack_rows(height, results[count:], stacks, self.machine), node.layers))
+        self.copy_all(results[:count], carried)
         self._jump().step = start
         to_end.step = len(self.steps)
         self.loops.append((start, len(self.steps) - 1))
