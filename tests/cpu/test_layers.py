@@ -4,6 +4,7 @@ import math
 import re
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given
@@ -215,3 +216,16 @@ def test_run_time_operands_multiply_in_bfloat16_when_asked(length):
     assert "vdpbf16ps" in assembly(lower(graph, Machine(target)).module, target)
     arrays = [rng.standard_normal(shape, np.float32) for shape in ((9, 37), (37, 40))]
     check(graph, arrays, target if runs_here(target) else target.emulated())
+
+
+@pytest.mark.parametrize("target", list(every_target(["avx512", "avx2", "neon", "generic"])))
+@pytest.mark.parametrize("rows", [1, "rows"])
+@pytest.mark.parametrize("origin", [np.float16, ml_dtypes.bfloat16])
+def test_one_row_reads_widened_weights_as_halves(origin, rows, target):
+    g, rng = strop.Builder(), np.random.default_rng(0)
+    weights = (rng.standard_normal((130, 300)) * 10 ** rng.uniform(-7, 0, 300)).astype(origin).astype(np.float32)
+    graph = g.build(g.matmul(g.input("x", (rows, 130)), g.constant(weights)))
+    if origin != np.float16 or target.converts_float16:
+        assert any(packed.dtype.itemsize == 2 for _, packed in lower(graph, Machine(target)).weights)
+    (row,) = compute(graph, [np.eye(1, 130, 77, np.float32)], target)
+    np.testing.assert_array_equal(row[0], weights[77])

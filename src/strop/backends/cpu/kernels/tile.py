@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from strop.backends.cpu.emit import Index, Pointer, Var
+from strop.backends.cpu.kernels.codes import widen_half
 from strop.backends.cpu.kernels.kernel import Kernel
 from strop.backends.cpu.targets import Dot, Target
 from strop.graph import Array
@@ -224,9 +225,9 @@ def accumulate(
             (upcoming.after(first).start + line).prefetch(2)
 
         def vectors(step: int) -> list[Var]:
-            return [
-                x.to(dot.weights) for x in _load_all(k, [p + step * tile.step_elements for p in panels], vector_length)
-            ]
+            stored = _load_all(k, [p + step * tile.step_elements for p in panels], vector_length)
+            are_halves = dot.weights == np.float32 and stored[0].dtype.itemsize == 2
+            return [widen_half(k, x) if are_halves else x.to(dot.weights) for x in stored]
 
         def spread(row: int, step: int) -> Var:
             if by_lane:

@@ -1,12 +1,14 @@
 """Convolution as an implicit matrix product: each output pixel is a row of the register tile."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from strop.backends.cpu.emit import Index, Pointer, Var
 from strop.backends.cpu.kernels.bands.arithmetic import Products, choose_arithmetic, per_array
+from strop.backends.cpu.kernels.bands.halves import halved
 from strop.backends.cpu.kernels.bands.outliers import Outliers, split_outliers
 from strop.backends.cpu.kernels.bands.pixels import Pixel, PixelWalk
 from strop.backends.cpu.kernels.bands.stage import Geometry, Plane, Share, Sink, Stage
@@ -22,6 +24,7 @@ from strop.backends.cpu.kernels.tile import (
     unfold,
 )
 from strop.backends.cpu.targets import Dot, Target
+from strop.backends.cpu.targets.target import FLOAT32_DOT
 from strop.graph import Array, Dim, Expr
 from strop.graph.dims import ceil_div, typical
 from strop.plan.fusion import Group
@@ -133,7 +136,10 @@ class _Band:
         self.outliers: Outliers | None = None
         if stage.sets_aside:
             packed, self.outliers = split_outliers(packed.reshape(-1, *packed.shape[2:]), tile.dot)
-        self.weights = k.packed(stage.weight_dtype, packed.size, lambda: packed)
+        # One row waits on memory. For more, widening would take the place of multiplying.
+        self.halve: Callable[[], Pointer | None] = lambda: halved(k, packed) if tile.dot == FLOAT32_DOT else None
+        halves = self.halve() if stage.geometry.pixels <= 2 else None
+        self.weights = halves or k.packed(stage.weight_dtype, packed.size, lambda: packed)
         self.by_slot, self.table = per_array(self._by_slot), per_array(k.weights)
         self.row_terms = self._sum_rows() if arithmetic.weight_zero else None
 
@@ -148,7 +154,8 @@ class _Band:
         by_group, by_panel = (share, Share()) if stage.groups > 1 else (Share(), share)
         first, last = by_panel.of(k, whole, tile.columns)
         height, is_matrix = stage.geometry.y.outputs, stage.geometry.is_matrix
-        if isinstance(height, Expr) and is_matrix and whole > 1 and tile.rows > 2 and not tile.dot.row_pairs:
+        may_be_one = isinstance(height, Expr) and math.gcd(*height.terms.values()) == 1
+        if may_be_one and is_matrix and whole > 1 and tile.rows > 2 and not tile.dot.row_pairs:
             is_single = k.size(height) == 1
             with k.when(is_single):
                 self._multiply_one_row(by_group, first, last)
@@ -182,15 +189,15 @@ class _Band:
         k, tile = self.k, replace(self.stage.tile, rows=1)
         together = max(8 // tile.vectors, 1)
         pixel = Pixel(self.source.at(0), self.sink.plane.at(0), 0)
+        halves = self.halve()
         for group in k.range(*by_group.of(k, self.stage.groups, self.stage.columns)):
             for index in k.range(first, last, together):
-                self._multiply(
-                    tile, [pixel], [self._panel(group, k.min(index + at, last - 1)) for at in range(together)]
-                )
+                panels = [self._panel(group, k.min(index + at, last - 1), halves) for at in range(together)]
+                self._multiply(tile, [pixel], panels)
 
-    def _panel(self, group: Index, index: Index) -> _Panel:
+    def _panel(self, group: Index, index: Index, start: Pointer | None = None) -> _Panel:
         columns, number = self.stage.tile.columns, group * self.panels_per_group + index
-        weights = self.weights + number * self.panel_elements
+        weights = (start or self.weights) + number * self.panel_elements
         return _Panel(
             weights,
             number,
