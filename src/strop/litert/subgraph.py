@@ -27,6 +27,7 @@ class Subgraph:
         self._source, self._settings = source, settings
         self._reading: dict[str, Any] = {}
         self._general: Model | None = None
+        self._keeps_buffers = False  # Whether each call writes over the last one's results, as in LiteRT.
         if index:  # Only a signature leads to another subgraph, and it names the tensors at its borders.
             key, signature = next(item for item in file.signatures.items() if item[1].subgraph == index)
             self._reading["signature"] = key
@@ -67,6 +68,8 @@ class Subgraph:
             return
         with raised_as(StateError):
             self.model = self._load()
+        is_fixed = all(isinstance(size, int) for info in self.model.outputs for size in info.shape)
+        self._keeps_buffers = is_fixed and not self.model.metadata.get("deferred")
         for info in self.model.inputs:
             if info.name not in self.feeds or self.feeds[info.name].shape != self.shapes[info.name]:
                 self.feeds[info.name] = np.zeros(self.shapes[info.name], info.dtype)
@@ -102,7 +105,7 @@ class Subgraph:
         if self.model is None:
             raise StateError("call allocate_tensors() before invoke(), and again after a resize")
         try:
-            self.results = self.model.run(self.feeds)
+            self.results = self.model.run(self.feeds, out=self.results if self._keeps_buffers else None)
         except StropError as error:
             raise StateError(str(error)) from None
 

@@ -26,6 +26,11 @@ class TensorShape:
         if min(self._sizes, default=0) < 0:
             raise ValueError(f"sizes cannot be negative, got {self._sizes}")
 
+    def __copy__(self) -> TensorShape:
+        copy = object.__new__(TensorShape)  # Each call copies a few, and checking them again would take longer.
+        copy._sizes = self._sizes.copy()
+        return copy
+
     def __getitem__(self, index: int) -> int:
         return self._sizes[self._checked(index)]
 
@@ -65,10 +70,11 @@ class TensorInfo:
         quantizationOffset: int = 0,
         isConstant: bool = False,
     ) -> None:
-        self._shape: TensorShape = TensorShape(shape._shape if isinstance(shape, TensorInfo) else shape)
         if isinstance(shape, TensorInfo):
-            self.__dict__ = vars(shape) | vars(self)
+            self.__dict__ = shape.__dict__.copy()
+            self._shape: TensorShape = shape._shape.__copy__()
             return
+        self._shape = TensorShape(shape)
         self._type, self._is_constant = dataType, isConstant
         self._scales = np.array(1.0 if shape is None else quantizationScale, np.float32, ndmin=1)
         is_per_axis = np.ndim(quantizationScale) > 0
@@ -164,7 +170,7 @@ def tensor_info(tensor: TensorType) -> TensorInfo:
 
 class _BaseTensor:
     def __init__(self, source: TensorInfo | _BaseTensor | None) -> None:
-        if not isinstance(source, TensorInfo | _BaseTensor | None):
+        if not isinstance(source, (TensorInfo, _BaseTensor)) and source is not None:
             raise ValueError(f"a tensor is made from a TensorInfo or another tensor, got {type(source).__name__}")
         self._info: TensorInfo = TensorInfo(source._info if isinstance(source, _BaseTensor) else source)
         self._memory: Any = source._memory if isinstance(source, _BaseTensor) else None
@@ -215,11 +221,11 @@ class ConstTensor(_BaseTensor):
             return
         if not isinstance(data, np.ndarray):
             raise TypeError("Data must be provided as a numpy array.")
-        if data.dtype != (dtype := _dtype(source.GetDataType())):
+        if data.dtype != (dtype := _dtype(source._type)):
             raise TypeError(f"Expected data to have type {dtype} for type {source.GetDataType()}, got {data.dtype}")
-        if data.size != source.GetNumElements():
+        if data.size != source._shape.GetNumElements():
             raise ValueError(f"ConstTensor requires {source.GetNumBytes()} bytes, {data.nbytes} provided.")
-        data.flags.writeable = False
+        data.setflags(write=False)
         self._memory = data
 
 
@@ -239,7 +245,7 @@ def make_output_tensors(outputs_binding_info: Sequence[Binding]) -> list[tuple[i
 
 def workload_tensors_to_ndarray(workload_tensors: Sequence[tuple[int, Tensor | ConstTensor]]) -> list[Array]:
     """Shaped views, which the next `EnqueueWorkload` with these tensors overwrites."""
-    return [tensor.get_memory_area().reshape(tuple(tensor.GetShape())) for _, tensor in workload_tensors]
+    return [tensor._memory.reshape(tensor._info._shape._sizes) for _, tensor in workload_tensors]
 
 
 def _code_range(dtype: str) -> tuple[int, int]:
