@@ -24,6 +24,7 @@ NATIVE = {
         "ArgMin",
         "LRN",
     ),
+    *("NonZero", "Compress", "NonMaxSuppression", "TopK", "RoiAlign", "Scan", "Det", "BitCast", "ReverseSequence"),
 }
 LEAST_SHARE_PASSED = 0.98
 

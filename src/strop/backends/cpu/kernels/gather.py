@@ -28,12 +28,12 @@ from strop.plan.fusion import Group
 
 def checked_index(k: Kernel, source: Pointer, size: Dim) -> Var:
     """The index at `source`, counted from the start of its axis."""
-    index = source.load().to(np.int64)
-    if source.dtype.kind == "i":
-        index = k.select(index < 0, index + k.size(size), index)
-    is_outside = index.view(np.uint64) >= k.index(k.size(size)).view(np.uint64)
-    k.fail_if(is_outside, f"an index is outside an axis of {size} elements")
-    return index
+    index, limit = [source.load().to(np.int64)], k.index(k.size(size)).view(np.uint64)
+    # One test serves the usual index, which is not negative.
+    with k.when(k.intrinsic("expect", index[0].view(np.uint64) >= limit, False), index):
+        index[0] += k.size(size) if source.dtype.kind == "i" else 0
+        k.fail_if(index[0].view(np.uint64) >= limit, f"an index is outside an axis of {size} elements")
+    return index[0]
 
 
 class _Picks:
