@@ -11,8 +11,9 @@ from strop.graph import Array, Node, Value
 from strop.ops.contraction import Contraction, Conv, MatMul
 from strop.ops.elementwise import Cast, Elementwise, Pointwise
 from strop.ops.functions import FUNCTIONS
+from strop.ops.reduction import Normalize
 from strop.passes.driver import Rewriter
-from strop.passes.patterns import Match, kind_of, rule
+from strop.passes.patterns import Match, kind_of, made_by, rule
 
 _AFFINE = ("add", "sub", "mul", "div", "neg")
 _STEPPED = frozenset({"floor", "ceil", "trunc", "rint", "round_away", "floor_div", "floor_mod", "remainder", "sign"})
@@ -144,11 +145,19 @@ def fold_into_layer_before(g: Rewriter, node: Node) -> Value | None:
     return _with_parameters(g, layer, layer.inputs[0], w, bias * scale + shift)
 
 
+def _is_normalized(x: Value) -> bool:
+    """A normalization applies its gain and shift for nothing, and folding them would spoil exact half weights."""
+    gain = Affine.of(x.producer)
+    return bool(made_by(gain.x if gain else x, Normalize))
+
+
 @rule(Match(Contraction))
 def fold_into_layer_after(g: Rewriter, node: Any) -> Value | None:
     """(x * s + t) @ w == x @ (s * w) + t @ w, for `s` and `t` per input channel. Padding would not be shifted."""
     affine, parameters = Affine.of(node.inputs[0].producer), _float_parameters(node)
     if not affine or not parameters or not g.is_sole(node.inputs[0]) or not affine.can_move:
+        return None
+    if isinstance(node.op, MatMul) and _is_normalized(affine.x):
         return None
     (w, bias), vectors = parameters, affine.per_channel()
     if vectors is None or not w.size or _feeds_a_step(g, node.output):
