@@ -12,7 +12,9 @@ from strop.ops import Builder
 from strop.ops.attention import attention
 from strop.ops.control import If
 from strop.ops.indexing import GatherElements, ScatterND
+from strop.ops.quantize import quantize_dynamically
 from strop.ops.random import Random
+from strop.ops.reduction import ArgReduce
 from strop.ops.resize import Resize, resize, resize_image
 from tests.cpu import kernel_cases
 from tests.cpu.harness import check, compute, every_target
@@ -130,3 +132,33 @@ def test_unseeded_noise_is_fresh_and_normal():
     draws = np.array([*executable.run([], {}), *executable.run([], {})])
     np.testing.assert_allclose(np.cov(draws), np.eye(4), atol=0.03)
     np.testing.assert_allclose([draws.mean(), (draws**4).mean()], [0, 3], atol=0.1)
+
+
+@pytest.mark.parametrize("target", list(every_target(DISTINCT)))
+@pytest.mark.parametrize("shape", [(2, 9001, 2), (1, 37, 3), (3, "n", 7)])
+def test_folds_a_few_long_columns(shape, target):
+    g = Builder()
+    x, sizes = g.input("x", shape), [5003 if size == "n" else size for size in shape]
+    results = [g.softmax(x, 1), g.reduce("mean", x, 1), g.apply(ArgReduce("max", 1, last=True), x), g.normalize(x, 1)]
+    check(g.build(results), [np.random.default_rng(0).standard_normal(sizes, np.float32).round(1) + 1], target)
+
+
+@pytest.mark.parametrize("target", list(every_target(DISTINCT)))
+@pytest.mark.parametrize(("shape", "axes"), [((3, 20_001), None), (("n", 37), 1), ((2, "n"), 1), ((5, 3), 0)])
+def test_dynamic_quantization_gives_the_same_bits(shape, axes, target):
+    g = Builder()
+    x = g.input("x", shape)
+    graph = g.build([*quantize_dynamically(g, x, axes), *quantize_dynamically(g, x, axes, dtype=np.int8)])
+    data = np.random.default_rng(0).standard_normal([70 if size == "n" else size for size in shape], np.float32)
+    for special in (0, 1e30, -np.inf, np.nan, -np.nan):
+        data[0], data[1], data[-1, -1] = abs(data[0]), 0, special
+        with np.errstate(all="ignore"):
+            check(graph, [data], target, tolerance=0)
+
+
+@pytest.mark.parametrize("shape", [(5, 33), (1, 70_000)])
+def test_a_norm_stores_no_squares(shape):
+    g = Builder()
+    graph = g.build(g.reduce("sum", g.elementwise("square", g.input("x", shape)), 1))
+    assert {step.kernel for step in strop.compile(graph).explain()} == {"reduce"}
+    check(graph, [np.random.default_rng(0).standard_normal(shape, np.float32)], choose_target(None))

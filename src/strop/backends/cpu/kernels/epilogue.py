@@ -23,6 +23,7 @@ from strop.graph import Array, Dim, Encoding, Node, Op, Value
 from strop.graph.dims import product
 from strop.ops.elementwise import Elementwise, Pointwise, Reinterpret
 from strop.ops.movement import Slice
+from strop.ops.quantize import Quantize
 from strop.plan.fusion import Group
 from strop.plan.tails import broadcast_runs, tail_steps
 
@@ -239,6 +240,8 @@ class Epilogue:
         assert isinstance(node.op, Pointwise)
         inputs = [self._decoded.get(value, value).encoding for value in node.inputs]
         operands = [self._working(known[value]) for value in node.inputs]
+        if isinstance(node.op, Quantize) and output.dtype.itemsize == 1:
+            return self._quantized(operands, output)
         is_quantized = all(encoding.quantization for encoding in (*inputs, output))
         op = node.op
 
@@ -248,6 +251,15 @@ class Epilogue:
         with self.k.late_numbers() if is_quantized else nullcontext():
             results = interleaved(formula, *operands) if _is_costly(node) else list(map(formula, *operands))
         return self._computed(results, output, _bound_of(node) if is_quantized else math.inf)
+
+    def _quantized(self, operands: Sequence[list[Var]], output: Encoding) -> list[Var]:
+        """`Quantize`, with packing instructions that saturate by themselves."""
+        k, shift, steps = self.k, 1.5 * 2**23, []
+        for x, scale, zero in zip(*operands, strict=True):
+            ratio = x / scale
+            near = k.min(k.max(k.select(ratio != ratio, 0, ratio), -512), 512)
+            steps.append((near + shift) - (shift - zero.to(np.float32)))
+        return self._plain_codes(_Steps(steps, output, output.code_range, 1024))
 
     def _working(self, tensor: list[Var] | _Steps) -> list[Var]:
         if not isinstance(tensor, _Steps):

@@ -14,6 +14,7 @@ from strop.backends.cpu.program import ALIGNMENT, Packed
 from strop.backends.cpu.targets import Target
 from strop.graph import Array, Dim, Expr, Node, TensorType, Value
 from strop.graph.dims import ceil_div
+from strop.passes.patterns import Rule
 from strop.plan.fusion import Group
 
 
@@ -137,3 +138,5 @@ class Family:
     generate: Callable[[Group, Machine], list[Kernel]]
     declines: Callable[[Node, Target], str | None] = lambda node, target: None
     takes_tail: bool = True
+    rules: tuple[Rule, ...] = ()
+    """Rewrites into operators that only these kernels know. They run last."""

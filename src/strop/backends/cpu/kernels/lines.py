@@ -118,6 +118,38 @@ class OneLine(Lines):
 
 
 @dataclass(frozen=True)
+class SeveralLines(Lines):
+    """Up to a vector's worth of contiguous lines that follow each other, with a lane of results for each.
+
+    Each fold passes over them all, so that the processor overlaps the long chains that end neighbouring lines.
+    A term's `at` counts `pitch` for each line before its own.
+    """
+
+    source: Pointer
+    count: Index
+    pitch: Index
+    unroll: int = 4
+
+    def line(self, index: Index) -> OneLine:
+        return OneLine(self.k, self.encoding, self.axes, self.lanes, self.source + index * self.length, self.unroll)
+
+    def spilled(self, vector: Var) -> Pointer:
+        (lanes := self.k.local(vector.dtype, self.lanes)).store(vector)
+        return lanes
+
+    def fold(self, term: Callable[..., Var], combine: Combine, identity: Var, *given: Sequence[Var]) -> list[Var]:
+        k, held, totals = self.k, [self.spilled(vector) for (vector,) in given], [identity.splat(self.lanes)]
+        for index in k.range(self.count, carry=totals):
+
+            def shifted(stored: Var, at: Index, *extras: Var, index: Index = index) -> Var:
+                return term(stored, index * self.pitch + at, *extras)
+
+            (total,) = self.line(index).fold(shifted, combine, identity, *([(x + index).load()] for x in held))
+            totals[0] = k.select(k.vector(range(self.lanes), np.int32) == k.index(index).to(np.int32), total, totals[0])
+        return totals
+
+
+@dataclass(frozen=True)
 class SideBySide(Lines):
     """A line in each lane. `sources` has each set's first element and number of lines, which lie `apart`."""
 
@@ -144,6 +176,39 @@ class SideBySide(Lines):
         return self._nest(1, start, combine, run)
 
 
+@dataclass(frozen=True)
+class Interleaved(Lines):
+    """`width` lines whose elements take turns, so that one vector holds several of each."""
+
+    source: Pointer
+    width: int
+
+    def positions(self, at: Index, like: Var) -> Var:
+        return self.k.vector(np.arange(like.lanes) // self.width, np.int32) + self.k.index(at).to(np.int32)
+
+    def fold(self, term: Callable[..., Var], combine: Combine, identity: Var, *given: Sequence[Var]) -> list[Var]:
+        k, size, lanes, width = self.k, self.axes[-1][0], self.lanes, self.width
+        together, neutral = 1 << (lanes // width).bit_length() - 1, identity.splat(lanes)
+        extras = [vector.part(0, width).splat(lanes) for (vector,) in given]
+
+        def run(offset: Index, part: Any) -> list[Var]:
+            totals = [neutral]
+            first, count = (0, size) if part is None else (part[0], k.min(part[1], size - part[0]))
+            for at, rows in k.tiles(count, together, totals):
+                value = term(
+                    (self.source + offset + (first + at) * width).load(lanes, rows * width), first + at, *extras
+                )
+                if rows < together:
+                    value = value.shuffle([*range(rows * width), *range(lanes + rows * width, 2 * lanes)], neutral)
+                totals[0] = combine(totals[0], value)
+            return totals
+
+        (total,) = self._nest(together, [neutral], combine, run)
+        for shift in reversed(range(together.bit_length() - 1)):
+            total = combine(total, total.part(width << shift, lanes))
+        return [total]
+
+
 class LineSweep:
     """A kernel that computes a few numbers for each line of `x`.
 
@@ -166,8 +231,16 @@ class LineSweep:
             self.columns_axis = max(least_axis, *(axis + 1 for axis in axes if x.shape[axis] != 1), 0)
         self.lanes = machine.target.vector_bytes // max(x.encoding.decoded.itemsize, 4)
         rows, columns = product(shape[: self.columns_axis]), product(shape[self.columns_axis :])
+        is_narrow = isinstance(columns, int) and 0 < 2 * columns <= self.lanes and columns == self.kept[-1][0]
+        self.is_interleaved = is_narrow and self.apart == 1 and self.folded[-1][1] == columns and typical(length) > 16
         unroll = (
-            1 if self.apart != 1 else 8 if cost == 1 and self.lanes * 8 <= typical(columns) else 4 if cost < 4 else 2
+            1
+            if self.apart != 1 or self.is_interleaved
+            else 8
+            if cost == 1 and self.lanes * 8 <= typical(columns)
+            else 4
+            if cost < 4
+            else 2
         )
         self.sweep = Sweep(
             (parts,), rows, columns, self.lanes, unroll, grain=ITEM_ELEMENTS * parts // max(typical(length), 1)
@@ -189,7 +262,10 @@ class LineSweep:
             if self.is_side_by_side:
                 firsts = [start + offset_of(k, unravel(k, line, sizes), strides) for line in lines]
                 sources = [(first, place.count) for first, place in zip(firsts, batch.places, strict=True)]
-                yield compute(SideBySide(*common, sources, self.apart)), batch.places
+                if self.is_interleaved:
+                    yield compute(Interleaved(*common, firsts[0], int(sizes[-1]))), batch.places
+                else:
+                    yield compute(SideBySide(*common, sources, self.apart)), batch.places
                 continue
             (place,), gathered = batch.places, []
             for lane in k.range(k.min(place.count, self.lanes)):

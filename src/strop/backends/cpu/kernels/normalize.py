@@ -13,15 +13,18 @@ from strop.backends.cpu.emit.transcendental import exp_of_negative
 from strop.backends.cpu.kernels import map as map_kernels
 from strop.backends.cpu.kernels.epilogue import Epilogue, Place, tail_cycles
 from strop.backends.cpu.kernels.kernel import Family, Kernel, Machine, declines_but_float32
-from strop.backends.cpu.kernels.lines import SHORT_LINE, Lines, LineSweep, OneLine, split_axes
+from strop.backends.cpu.kernels.lines import SHORT_LINE, Lines, LineSweep, OneLine, SeveralLines, split_axes
 from strop.backends.cpu.kernels.sweep import copy_elements, row_kernel, spans
+from strop.backends.cpu.kernels.tile import CACHE_LINE
 from strop.graph import FLOAT32, Dim, Encoding, Node, Shape, TensorType, Value
-from strop.graph.dims import product, typical
+from strop.graph.dims import ceil_div, product, typical
 from strop.ops.elementwise import Pointwise
 from strop.ops.reduction import Normalize, Softmax
 from strop.plan.fusion import Group
 from strop.plan.tails import columns_axis
 
+_CACHED_ELEMENTS = 2048
+"""Lines are taken this many elements at a time, which stay in the first-level cache from pass to pass."""
 _WIDEST_POOLED_GROUP = 64
 """Groups of up to this many channels would waste lanes and cache lines, so their moments are taken by channel."""
 
@@ -155,22 +158,30 @@ def _line_by_line(group: Group, op: Softmax | Normalize, axis: int, machine: Mac
     (x,) = group.head.inputs
     length, lanes, is_softmax = product(x.shape[axis:]), machine.target.lanes(), isinstance(op, Softmax)
     cycles = length * ((10 if is_softmax else 4) + tail_cycles(group)) // lanes + 30
-    k, rows = row_kernel(machine, op.name.lower(), product(x.shape[:axis]), cycles)
-    powers = k.scratch(np.float32, length + lanes) if isinstance(op, Softmax) and not op.log else None
+    rows, pitch = product(x.shape[:axis]), ceil_div(length, lanes) * lanes
+    together = max(min(_CACHED_ELEMENTS // max(typical(length), 1), lanes, typical(rows)), 1)
+    k, blocks = row_kernel(machine, op.name.lower(), ceil_div(rows, together), cycles * together)
+    powers = k.scratch(np.float32, together * pitch + lanes) if isinstance(op, Softmax) and not op.log else None
     epilogue = Epilogue(k, group, axis)
     unroll = 4 if group.output.quantization else 2
-    for row in rows:
-        source = k.input(x) + row * k.size(length)
-        line = OneLine(k, x.encoding, [(k.size(length), 1)], lanes, source, 2 if is_softmax else 4)
-        shift, factor = (numbers[0].splat(lanes) for numbers in _statistics(line, op, powers))
-        for at, vectors in spans(k, k.size(length), lanes, unroll):
-            results = [
-                _finished(k.math, op, line.real((source + at + offset).load(lanes, count)), shift, factor)
-                if powers is None
-                else (powers + at + offset).load(lanes) * factor
-                for offset, count in vectors
-            ]
-            epilogue.store(results, [Place(row, at + offset, count) for offset, count in vectors])
+    for top in (block * together for block in blocks):
+        source, count = k.input(x) + top * k.size(length), k.min(k.size(rows) - top, together)
+        axes = [(k.size(length), 1)]
+        lines = SeveralLines(k, x.encoding, axes, lanes, source, count, k.size(pitch), 2 if is_softmax else 4)
+        statistics = [lines.spilled(vector) for (vector,) in _statistics(lines, op, powers)]
+        for row in k.range(count):
+            line = lines.line(row)
+            shift, factor = ((numbers + row).load().splat(lanes) for numbers in statistics)
+            for at, vectors in spans(k, k.size(length), lanes, unroll):
+                for offset in range(0, len(vectors) * lanes, CACHE_LINE // x.dtype.itemsize):
+                    (line.source + together * k.size(length) + at + offset).prefetch()
+                results = [
+                    _finished(k.math, op, line.real((line.source + at + offset).load(lanes, size)), shift, factor)
+                    if powers is None
+                    else (powers + row * k.size(pitch) + at + offset).load(lanes) * factor
+                    for offset, size in vectors
+                ]
+                epilogue.store(results, [Place(top + row, at + offset, size) for offset, size in vectors])
     return k
 
 

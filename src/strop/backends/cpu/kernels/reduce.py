@@ -2,7 +2,9 @@
 
 import operator
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -12,9 +14,12 @@ from strop.backends.cpu.kernels.codes import to_real, zero_point
 from strop.backends.cpu.kernels.epilogue import Epilogue
 from strop.backends.cpu.kernels.kernel import Family, Kernel, Machine, declines_per_axis
 from strop.backends.cpu.kernels.lines import Lines, LineSweep, split_axes
-from strop.graph import Encoding, Node, TensorType, Value
+from strop.graph import FLOAT32, Encoding, Node, TensorType, Value
 from strop.graph.dims import product, typical
+from strop.ops.functions import FUNCTIONS
 from strop.ops.reduction import ArgReduce, Reduce, extreme
+from strop.passes.driver import Rewriter
+from strop.passes.patterns import Match, rule
 from strop.plan.fusion import Group
 from strop.plan.tails import columns_axis
 
@@ -23,6 +28,23 @@ _PARTS = 8
 _MOST_LINES_TO_CUT = 512
 _LEAST_STEPS_TO_CUT = 1024
 _LEAST_ELEMENTS_TO_CUT = 40_000
+
+
+@dataclass(frozen=True)
+class ReduceOfFunction(Reduce):
+    """Reduces a unary function of its float32 input."""
+
+    term: str = "identity"
+
+
+@rule(Match(Reduce, Match(("square", "abs", "exp"), "x", name="term")))
+def _reduce_without_storing(g: Rewriter, node: Any, term: Any, x: Value) -> Value | None:
+    """Norms take one pass. A function that can join the layer before it stays there."""
+    if type(node.op) is not Reduce or node.op.function not in ("sum", "mean") or (x.producer and g.is_sole(x)):
+        return None
+    if any(value.encoding != FLOAT32 for value in (x, term.output, node.output)):
+        return None
+    return g.apply(ReduceOfFunction(node.op.function, node.op.axes, term.op.function), x)
 
 
 def _comparable(lines: Lines, stored: Var) -> Var:
@@ -60,6 +82,7 @@ class _Reduction:
 
     def __init__(self, node: Node, op: Reduce) -> None:
         self.function, self.given, self.wanted = op.function, node.inputs[0].encoding, node.output.encoding
+        self.term = op.term if isinstance(op, ReduceOfFunction) else "identity"
         self.length = product(node.inputs[0].shape[axis] for axis in op.axes)
         self.is_exact = op.function in ("sum", "mean") and bool(self.given.quantization and self.wanted.quantization)
         if self.is_exact:
@@ -72,11 +95,12 @@ class _Reduction:
         else:
             self.dtype = self.given.decoded
 
-    def totals(self, lines: Lines) -> list[list[Var]]:
+    def totals(self, lines: Lines, are_totals: bool = False) -> list[list[Var]]:
         """Of the input, or of totals that are themselves stored in lines."""
+        term = partial(FUNCTIONS["identity" if are_totals else self.term].formula, lines.k.math)
         keeps_codes = self.is_exact or self.function in ("max", "min")
         decode = partial(_comparable, lines) if keeps_codes else lines.real
-        return [_fold(lines, self.function, self.dtype, lambda stored: decode(stored).to(self.dtype))]
+        return [_fold(lines, self.function, self.dtype, lambda stored: term(decode(stored)).to(self.dtype))]
 
     def result(self, k: Kernel, total: Var) -> Var:
         """As the epilogue takes it; in steps of the output if the reduction `is_exact`."""
@@ -113,7 +137,7 @@ def _reduce(group: Group, node: Node, op: Reduce, machine: Machine) -> list[Kern
         steps.append(first.k)
     sweep = LineSweep(machine, "reduce", x, axes, columns_axis(group) + len(steps), 1)
     epilogue = Epilogue(sweep.k, group, sweep.columns_axis - len(steps))
-    for (totals,), places in sweep.results(reduction.totals):
+    for (totals,), places in sweep.results(partial(reduction.totals, are_totals=bool(steps))):
         epilogue.store([reduction.result(sweep.k, total) for total in totals], places, in_steps=reduction.is_exact)
     return [*steps, sweep.k]
 
@@ -131,4 +155,4 @@ def _generate(group: Group, machine: Machine) -> list[Kernel]:
     return [sweep.k]
 
 
-FAMILY = Family((Reduce, ArgReduce), _generate, declines_per_axis)
+FAMILY = Family((Reduce, ArgReduce), _generate, declines_per_axis, rules=(_reduce_without_storing,))

@@ -7,6 +7,7 @@ from strop.backends.cpu.kernels import (
     attention,
     blocks,
     determinant,
+    extremes,
     fourier,
     gather,
     matmul,
@@ -34,7 +35,7 @@ from strop.ops.reduction import Pool
 from strop.plan.legalize import obstacle
 
 # Chains take every layer of these kinds but the products of two run-time operands.
-_LAYERS = Family((Contraction, Pool), matmul.generate, lambda node, target: obstacle(node))
+_LAYERS = Family((Contraction, Pool), matmul.generate, lambda node, target: obstacle(node), rules=matmul.RULES)
 FAMILIES: tuple[Family, ...] = (
     _LAYERS,
     map_kernels.FAMILY,
@@ -42,6 +43,7 @@ FAMILIES: tuple[Family, ...] = (
     attention.FAMILY,
     blocks.FAMILY,
     determinant.FAMILY,
+    extremes.FAMILY,
     fourier.FAMILY,
     gather.FAMILY,
     nonzero.FAMILY,
@@ -55,6 +57,7 @@ FAMILIES: tuple[Family, ...] = (
     sources.FAMILY,
     suppress.FAMILY,
 )
+RULES = tuple(rule for family in FAMILIES for rule in family.rules)
 
 
 def family_of(node: Node) -> Family | None:

@@ -7,12 +7,11 @@ import numpy as np
 
 from strop.backends.cpu.emit import module_text
 from strop.backends.cpu.kernels import map as map_kernels
-from strop.backends.cpu.kernels import matmul
 from strop.backends.cpu.kernels.checks import check_sizes
 from strop.backends.cpu.kernels.kernel import Kernel, Machine
 from strop.backends.cpu.kernels.stacking import stack_rows, start_stacks
 from strop.backends.cpu.lower.chains import chain_steps
-from strop.backends.cpu.lower.families import family_of
+from strop.backends.cpu.lower.families import RULES, family_of
 from strop.backends.cpu.lower.placement import Placement
 from strop.backends.cpu.lower.signs import match_signs
 from strop.backends.cpu.program import Address, Call, Jump, KernelSink, Program
@@ -98,7 +97,7 @@ class _Lowering:
     def add_graph(self, graph: Graph) -> None:
         legalize(graph)
         match_signs(graph, self.machine.target)
-        Rewriter(graph).run(*matmul.RULES, sweeps=1)
+        Rewriter(graph).run(*RULES, sweeps=1)
         groups = fuse(graph, _takes_tail)
         # A reshape after a transposition may be read together with that.
         aliases = [group for group in groups if _is_alias(group) and not isinstance(group.nodes[0].op, Reshape)]
