@@ -166,3 +166,13 @@ def test_channels_first_pool_needs_no_transposition(is_dynamic, function, target
     graph = g.build(g.move_axis(g.pool(function, g.move_axis(x, 1, -1), (3, 3), padding="same"), -1, 1))
     assert [step.name for step in lower(graph, Machine(target)).steps] == [f"{function} pool"]
     check(graph, case.arrays, target)
+
+
+@pytest.mark.parametrize("target", list(every_target(["avx2", "avx512-vnni"])))
+@pytest.mark.parametrize("seed", range(5))
+def test_a_stored_concatenation_gathers_its_parts(seed, target):
+    case = Case(seed)
+    x = case.image(channels=(7, 29, 70), ranks=(2,))
+    graph = case.g.build(case.g.concat([case.g.narrow(x, 3, 1, 5), case.g.clip(x, 0, 1), x], 3))
+    assert [step.name for step in lower(graph, Machine(target)).steps] == ["concat"] or x.shape[:3] == (1, 1, 1)
+    check(graph, case.arrays, target)

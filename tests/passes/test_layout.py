@@ -53,7 +53,7 @@ def test_channels_first_graphs_keep_transposes_only_at_their_borders(name, shape
     x = BETWEEN_CONVOLUTIONS[name](g, channels_first_conv(g, g.input("x", shape), 6))
     found = names(checked(g, g.relu(channels_first_conv(g, x, 2))))
     assert found[0] == found[-1] == "Transpose"
-    assert found.count("Transpose") == (3 if name == "shuffle" else 2)
+    assert found.count("Transpose") == 2
 
 
 @pytest.mark.parametrize(("shape", "expected"), [((1, 1, 3, 4), []), ((1, 2, 3, 4), ["Transpose"])])

@@ -7,6 +7,7 @@ from strop.passes import (
     activations,
     affine,
     attention,
+    channels,
     constants,
     control,
     layout,
@@ -26,7 +27,7 @@ _MOST_LAYOUT_ROUNDS = 8
 _CLEANING = (constants.fold_constants, *moves.MERGING)
 _MOVING = (*_CLEANING, *moves.REORDERING)
 _RECOGNISING = (*activations.RULES, *rows.RULES, moves.reshape_after_pointwise)
-_FOLDING = (*affine.RULES, *windows.RULES, *shortcuts.RULES, moves.transpose_weights_instead)
+_FOLDING = (*affine.RULES, *windows.RULES, *shortcuts.RULES, *channels.SINKING, moves.transpose_weights_instead)
 
 
 def optimize(graph: Graph, precision: str = "float32") -> Graph:
@@ -39,13 +40,13 @@ def _optimized(graph: Graph, last_rules: Sequence[Rule]) -> Graph:
     g = Rewriter(graph)
     # Patterns that span transposes are looked for while these still stand where the file has them.
     g.run(*_CLEANING, *control.RULES, cast_as_conversion, widen, *quantized.RULES, windows.dilate_conv)
-    g.run(constants.fold_dequantized_constant, *_CLEANING, *_RECOGNISING, *attention.FINDING)
+    g.run(constants.fold_dequantized_constant, *_CLEANING, *_RECOGNISING, *attention.FINDING, channels.find_shuffle)
     _settle_layout(g)
     g.run(*_MOVING, *_RECOGNISING, *_FOLDING)
     if layout.plan_orders(g):  # Folding has removed what kept two transposes apart.
         _settle_layout(g)
         g.run(*_MOVING, *_RECOGNISING, *_FOLDING)
-    g.run(*_CLEANING, *attention.TIDYING, *last_rules)
+    g.run(*_CLEANING, *attention.TIDYING, channels.shuffle_as_transpose, *last_rules)
     for node in graph.nodes:
         node.op = node.op.with_subgraphs([_optimized(subgraph, last_rules) for subgraph in node.op.subgraphs])
     return merge_counts(graph).pruned()

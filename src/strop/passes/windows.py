@@ -70,13 +70,13 @@ def fold_pad_into_pool(g: Rewriter, node: Any) -> Value | None:
     return g.apply(op, x, out=node.output.encoding) if always_sees_input and fill <= _lower_bound(x) else None
 
 
-def _activated(*kinds: type[Op]) -> Either:
+def activated(*kinds: type[Op]) -> Either:
     """A convolution, with or without an activation after it."""
     conv = Match(kinds, name="conv")
     return Either(conv, Match(Elementwise, conv, name="activation"))
 
 
-@rule(Match(Slice, _activated(Conv, ConvTranspose)))
+@rule(Match(Slice, activated(Conv, ConvTranspose)))
 def fold_crop_into_conv(g: Rewriter, node: Any, conv: Any, activation: Node | None = None) -> Value | None:
     """Outputs that are cut off need not be computed, where less padding is all that it takes."""
     op, shape, full = conv.op, node.output.shape, conv.output.shape
@@ -123,7 +123,7 @@ def trivial_transposed_conv(g: Rewriter, node: Any) -> Value | None:
     return g.apply(Conv(op.strides, op.dilations, op.pads, op.groups), *node.inputs, out=node.output.encoding)
 
 
-@rule(Match(Transpose, Either(_activated(Conv), Match(Reshape, _activated(Conv)))))
+@rule(Match(Transpose, Either(activated(Conv), Match(Reshape, activated(Conv)))))
 def dilate_conv(g: Rewriter, node: Any, conv: Any, activation: Node | None = None) -> Value | None:
     """batch_to_space(conv(space_to_batch(x))) is the convolution dilated by the block."""
     gather = made_by(unshaped(conv.inputs[0]), Transpose)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from strop.graph import Array, Encoding, Graph, ModelError, Node, Quantization, Value
+from strop.graph import Encoding, Graph, ModelError, Node, Value
 from strop.graph.dims import ceil_div, is_static, maximum, product, static, typical
 from strop.ops.contraction import Contraction, Conv, ConvTranspose, GroupedContraction, MatMul
 from strop.ops.elementwise import Elementwise
@@ -15,6 +15,7 @@ from strop.ops.movement import Slice, Transpose
 from strop.ops.reduction import Pool
 from strop.ops.resize import Resize
 from strop.ops.window import Windowed, reach
+from strop.passes.channels import rearranged
 from strop.passes.driver import Rewriter
 from strop.passes.moves import reshape_after_pointwise
 from strop.passes.patterns import Either, Match, rule
@@ -155,14 +156,6 @@ def multiply_by_run_time_weights(g: Rewriter, node: Node) -> Value | None:
     return g.reshape(g.concat(parts, -1), result.shape)
 
 
-def _rearranged(g: Rewriter, like: Value, data: Array, channels: Array) -> Value:
-    """A constant whose output channel `i` is quantized like channel `channels[i]` of another."""
-    quantization = like.quantization
-    if quantization and quantization.axis is not None:
-        quantization = Quantization(quantization.scale[channels], quantization.zero_point[channels], 0)
-    return g.constant(data, quantization=quantization)
-
-
 @rule(Match(Conv))
 def fold_depth_into_channels(g: Rewriter, node: Node) -> Value | None:
     """Beyond two spatial axes, the first joins the batch and its taps join the channels."""
@@ -174,7 +167,7 @@ def fold_depth_into_channels(g: Rewriter, node: Node) -> Value | None:
     images = g.reshape(slabs, (x.shape[0] * result.shape[1], *x.shape[2:-1], x.shape[-1] * w.shape[1]))
     weights = np.moveaxis(w.constant, 1, -2).reshape(*w.constant.shape[:1], *w.constant.shape[2:-1], -1)
     flat = Conv(op.strides[1:], op.dilations[1:], op.pads[1:], op.groups)
-    weights_value = _rearranged(g, w, weights, np.arange(len(weights)))
+    weights_value = rearranged(g, w, weights, np.arange(len(weights)))
     return g.reshape(g.apply(flat, images, weights_value, *bias, out=result.encoding), result.shape)
 
 
@@ -252,10 +245,8 @@ def convolve_each_phase(g: Rewriter, node: Node) -> Value | None:
     order = (
         np.arange(math.prod(op.strides) * channels).reshape(-1, op.groups, channels // op.groups).swapaxes(0, 1).ravel()
     )
-    others = [_rearranged(g, w, weights.reshape(-1, *spans, w.constant.shape[-1])[order], order % channels)]
-    others += [
-        _rearranged(g, b, b.constant[order % channels], order % channels) for b in bias if b.constant is not None
-    ]
+    others = [rearranged(g, w, weights.reshape(-1, *spans, w.constant.shape[-1])[order], order % channels)]
+    others += [rearranged(g, b, b.constant[order % channels], order % channels) for b in bias if b.constant is not None]
 
     skipped = [divmod(int(before), stride) for (before, _), stride in zip(op.pads, op.strides, strict=True)]
     counts = [

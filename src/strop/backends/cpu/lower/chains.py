@@ -8,10 +8,10 @@ from strop.backends.cpu.kernels.bands.chain import Destination, chain_kernel
 from strop.backends.cpu.kernels.bands.feed import Feed
 from strop.backends.cpu.kernels.bands.layers import is_banded, reads_in_place, stage_of
 from strop.backends.cpu.kernels.bands.schedule import Schedule, choose_schedule
-from strop.backends.cpu.kernels.bands.stage import Stage
+from strop.backends.cpu.kernels.bands.stage import Axis, Geometry, Stage
 from strop.backends.cpu.kernels.bands.views import Views, groups_behind
 from strop.backends.cpu.kernels.kernel import Kernel, Machine
-from strop.backends.cpu.lower.views import plan_views
+from strop.backends.cpu.lower.views import may_gather, plan_views
 from strop.graph import Value
 from strop.ops.movement import Concat
 from strop.plan.fusion import Group
@@ -54,6 +54,17 @@ def _concatenated_parts(group: Group, ends: set[Value]) -> dict[Value, Destinati
     return {part: Destination(node.output, start) for part, start in zip(node.inputs, starts, strict=False)}
 
 
+def _gathering_step(group: Group, views: Views, machine: Machine) -> tuple[Kernel, tuple[str, ...]]:
+    """A concatenation of views is a feed with no stage after it."""
+    result, (images, height, width, channels) = group.output, group.output.shape
+    geometry = Geometry(images, Axis(height, height), Axis(width, width), int(channels), int(channels))
+    views = {**views, result: group}
+    feed = Feed(result, views, geometry, machine.target)
+    feed.name = "concat"
+    kernel = chain_kernel([feed], choose_schedule([feed], machine), Destination(result), machine)
+    return kernel, tuple(dict.fromkeys(layer for each in groups_behind(result, views) for layer in each.layers))
+
+
 def chain_steps(
     groups: Sequence[Group],
     results: Sequence[Value],
@@ -83,6 +94,10 @@ def chain_steps(
         stage, source = stage_of(group, machine.target), group.inputs[0]
         follows = source in ends and _can_follow(lines[source][-1], stage)
         lines[output] = [*(lines.pop(source) if follows else ()), stage]
+    for group in groups:
+        if group not in steps and may_gather(group) and any(part in views for part in group.inputs):
+            steps[group] = [_gathering_step(group, views, machine)]
+            announce(steps[group][0][0])
     for stages in lines.values():
         for chain, schedule in _best_chains(stages, views, exposed, machine):
             own = [stage.group for stage in chain if not isinstance(stage, Feed)]

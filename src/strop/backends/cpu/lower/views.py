@@ -66,7 +66,15 @@ def _keeps_pixels(node: Node) -> bool:
         return is_all_images and op.steps[3] == 1 and is_static(op.starts[3:])
     if isinstance(op, Resize):
         return is_picking(node)
-    return isinstance(op, Concat) and op.axis == 3 and len(node.inputs) <= _MOST_PARTS
+    return isinstance(op, Concat) and op.axis == 3
+
+
+def may_gather(group: Group) -> bool:
+    """Whether a group whose result is stored can read views, as a feed with no stage after it."""
+    node = group.head
+    if node is None or not isinstance(node.op, Concat) or len(node.inputs) > 2 * _MOST_PARTS:
+        return False
+    return _keeps_pixels(node) and node.output.type.size != 0
 
 
 def _is_readable(transposed: Node | None, image: Value, use: _Use) -> bool:
@@ -115,6 +123,8 @@ class _Planner:
             return _Use.STORED
         if not set(uses) <= {_Use.IMAGE, _Use.PART, _Use.SIDE}:
             return None
+        if len(node.inputs) > _MOST_PARTS:
+            return None
         if isinstance(node.op, Reshape):
             moved = self.producers.get(node.inputs[0])
             is_view = moved and _is_uniform(moved) and _is_readable(moved.head, node.output, uses[0])
@@ -134,11 +144,17 @@ class _Planner:
         for value in group.inputs:
             self.uses[value].append(use if value in passed else _Use.STORED)
 
+    def note_stored(self, group: Group) -> None:
+        for value in group.inputs:
+            self.uses[value].append(_Use.STORED)
+
     def note_step(self, group: Group) -> None:
         node = group.head
+        if may_gather(group):
+            self.note_view(group, _Use.PART)
+            return
         if node is None or not is_banded(node) or group.output.type.size == 0:
-            for value in group.inputs:
-                self.uses[value].append(_Use.STORED)
+            self.note_stored(group)
             return
         geometry, x = geometry_of(node), node.inputs[0]
         is_image = not geometry.is_matrix and x.shape == (
@@ -158,7 +174,9 @@ def plan_views(
     """The groups that need no step, by their results. Those that are `settled` cost nothing as they are."""
     planner, views = _Planner(groups, results, exposed), {}
     for group in reversed(groups):
-        if group not in settled and len(group.outputs) == 1 and (use := planner.as_view(group)):
+        if group in settled:
+            planner.note_stored(group)
+        elif len(group.outputs) == 1 and (use := planner.as_view(group)):
             views[group.output] = group
             planner.note_view(group, use)
         else:

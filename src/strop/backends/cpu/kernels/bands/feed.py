@@ -91,17 +91,23 @@ class _Row:
         elif channels >= _BATCH * lanes:
             for x in k.range(width):
                 for start, count in k.tiles(channels, _BATCH * lanes):
-                    self._move(x, start, self._across(count))
+                    self._move(x, start, self._within_pixel(count))
         else:
             wraps = is_unbroken and channels % lanes != 0
             most = Sweep((), 1, channels, lanes, _BATCH, wraps).rows_at_once
             for x, pixels in _pieces(k, width, most):
-                each = [(pixel, at, count) for pixel in range(pixels) for _, at, count in self._across(channels)]
+                each = [(pixel, at, count) for pixel in range(pixels) for _, at, count in self._within_pixel(channels)]
                 self._move(x, 0, self._across(pixels * channels) if wraps else each)
 
     def _across(self, count: int) -> list[tuple[int, int, int]]:
         """The vectors that cover neighbouring elements, each as (further pixels, offset, count)."""
         return [(0, at, min(self.lanes, count - at)) for at in range(0, count, self.lanes)]
+
+    def _within_pixel(self, count: int) -> list[tuple[int, int, int]]:
+        """The same, but a last vector that would be stored in pieces moves back to overlap the one before it."""
+        *whole, (_, _, rest) = self._across(count)
+        width = 1 << (rest - 1).bit_length()
+        return [*whole, (0, count - width, width)] if width <= self.channels else self._across(count)
 
     def _pixel(self, x: Index) -> Pointer:
         assert self.run is not None and self.start is not None
