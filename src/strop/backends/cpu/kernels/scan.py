@@ -16,7 +16,9 @@ def _cumulative(node: Node, op: Cumulative, machine: Machine) -> Kernel:
     (x,), dtype = node.inputs, node.inputs[0].encoding.decoded
     length, inner = x.shape[op.axis], product(x.shape[op.axis + 1 :])
     lanes = 1 if inner == 1 else machine.target.vector_bytes // max(dtype.itemsize, 4)
-    sweep = Sweep((), product(x.shape[: op.axis]), inner, lanes, 4, grain=ITEM_ELEMENTS // max(typical(length), 1))
+    # Long rows are read in wide pieces, which the processor prefetches.
+    unroll = machine.target.registers // 2 if isinstance(inner, int) and inner >= 16 * lanes else 4
+    sweep = Sweep((), product(x.shape[: op.axis]), inner, lanes, unroll, grain=ITEM_ELEMENTS // max(typical(length), 1))
     k = Kernel(machine, "cumulative", items=sweep.items, cycles=2 * x.type.size // lanes)
     epilogue = Epilogue.plain(k, node.output, op.axis + 1)
     combine = operator.add if op.function == "sum" else operator.mul
