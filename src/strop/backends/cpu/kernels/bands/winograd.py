@@ -74,26 +74,29 @@ def _transform(
     apply: Callable[[Kernel, Array, Sequence[Var]], list[Var]],
     matrices: tuple[Array, Array],
     source: Pointer,
-    source_steps: tuple[Index, Index],
-    target: Pointer,
-    target_step: int,
+    steps: tuple[Index, Index],
     lanes: int,
-) -> None:
-    """`down @ tile @ across.T` for a tile of vectors, a column and then a row at a time. The result is row-major."""
+) -> Iterator[tuple[Index, list[Var]]]:
+    """The rows of `down @ tile @ across.T` for a tile of vectors, last first, each with its number."""
     down, across = matrices
-    columns = across.shape[1]
-    half_done, step = (
-        (k.local(source.dtype, len(down) * columns * lanes), lanes) if columns > 1 else (target, target_step)
-    )
+    rows, columns = len(down), across.shape[1]
+
+    def half_done(column: Index) -> list[Var]:
+        start = source + column * steps[1]
+        return apply(k, down, [(start + at * steps[0]).load(lanes) for at in range(down.shape[1])])
+
+    if columns == 1 or rows * columns <= k.target.registers - 8:
+        halves = [half_done(column) for column in range(columns)]
+        for row in reversed(range(rows)):
+            yield row, apply(k, across, [half[row] for half in halves])
+        return
+    held = k.local(source.dtype, rows * columns * lanes)
     for column in k.range(columns):
-        start = source + column * source_steps[1]
-        seen = [(start + at * source_steps[0]).load(lanes) for at in range(down.shape[1])]
-        for at, value in enumerate(apply(k, down, seen)):
-            (half_done + column * step + at * columns * step).store(value)
-    for row in k.range(len(down) if columns > 1 else 0):
-        seen = [(half_done + row * (columns * lanes) + at * lanes).load(lanes) for at in range(columns)]
-        for at, value in enumerate(apply(k, across, seen)):
-            (target + row * (len(across) * target_step) + at * target_step).store(value)
+        for at, value in enumerate(half_done(column)):
+            (held + column * lanes + at * columns * lanes).store(value)
+    for turn in k.range(rows):
+        line = held + (rows - 1 - turn) * (columns * lanes)
+        yield rows - 1 - turn, apply(k, across, [(line + at * lanes).load(lanes) for at in range(columns)])
 
 
 def _tiles_along(axis: Axis, along: Transform, outputs: Dim) -> Dim:
@@ -212,7 +215,6 @@ class Winograd(Stage):
         sums = _Matrices(k, dot.sums, self.positions, capacity, panels * tile.columns)
         first_panel, last_panel = share.of(k, panels, tile.columns)
         channels = first_panel * tile.columns, k.min(last_panel * tile.columns, geometry.output_channels)
-        pixels = k.scratch(dot.sums, self.down.outputs * self.across.outputs * sums.width)
 
         def origin(number: Index) -> tuple[Index, Index]:
             row, column = k.divmod(number, tile_columns)
@@ -224,8 +226,7 @@ class Winograd(Stage):
                 self._transform_data(k, source, *origin(first + number), inputs, number)
             self._multiply(k, inputs, sums, count, first_panel, last_panel)
             for number in k.range(count):
-                self._transform_output(k, sums, number, pixels, channels)
-                self._finish(k, sink, pixels, sums.width, origin(first + number), bottom, channels)
+                self._finish(k, sink, sums, number, origin(first + number), bottom, channels)
 
     def _transform_data(
         self, k: Kernel, source: Plane, row: Index, column: Index, inputs: "_Matrices", number: Index
@@ -236,7 +237,9 @@ class Winograd(Stage):
             corner = source.at(row * y.stride, column * x.stride) + channel
             target = inputs.at(0, number) + channel
             steps = y.dilation * source.pitch, x.dilation * source.channels
-            _transform(k, _apply_data, (down.data, across.data), corner, steps, target, inputs.pitch, lanes)
+            for line, values in _transform(k, _apply_data, (down.data, across.data), corner, steps, lanes):
+                for at, value in enumerate(values):
+                    (target + line * (across.positions * inputs.pitch) + at * inputs.pitch).store(value)
 
     def _multiply(
         self, k: Kernel, inputs: "_Matrices", sums: "_Matrices", tiles: Index, first: Index, last: Index
@@ -279,57 +282,50 @@ class Winograd(Stage):
                         for total, target in zip(totals, targets, strict=True):
                             target.store(total)
 
-    def _transform_output(
-        self, k: Kernel, sums: "_Matrices", number: Index, pixels: Pointer, channels: tuple[Index, Index]
-    ) -> None:
-        down, across, lanes = self.down, self.across, self.tile.lanes
-        for channel in k.range(*channels, lanes):
-            corner = sums.at(0, number) + channel
-            steps = across.positions * sums.pitch, sums.pitch
-            _transform(
-                k, _apply_output, (down.output, across.output), corner, steps, pixels + channel, sums.width, lanes
-            )
-
     def _finish(
         self,
         k: Kernel,
         sink: Sink,
-        pixels: Pointer,
-        pitch: int,
+        sums: "_Matrices",
+        number: Index,
         origin: tuple[Index, Index],
         bottom: Index,
         channels: tuple[Index, Index],
     ) -> None:
-        """Send the pixels of a tile that lie inside the image through the epilogue."""
-        y, x, arithmetic, tile = self.geometry.y, self.geometry.x, self.arithmetic, self.tile
-        total = self.geometry.output_channels
-        table = per_array(lambda values: k.weights(np.pad(values, (0, tile.lanes))))
-        scale = self.down.scale * self.across.scale
+        """Transform a tile back, and send it through the epilogue.
+
+        A pixel outside the band is stored in place of the last one inside, whose own result comes later.
+        """
+        y, x, arithmetic, lanes = self.geometry.y, self.geometry.x, self.arithmetic, self.tile.lanes
+        down, across, total = self.down, self.across, self.geometry.output_channels
+        table = per_array(lambda values: k.weights(np.pad(values, (0, lanes))))
+        scale = down.scale * across.scale
         power = scale & -scale
+        last_row = (bottom - 1 - origin[0]) // y.dilation
+        last_column = (k.size(x.outputs) - 1 - origin[1]) // x.dilation
+        is_cut = x.outputs % self.column_unit != 0
+        columns = [origin[1] + (k.min(at, last_column) if is_cut else at) * x.dilation for at in range(across.outputs)]
 
-        def store(pixel: Pointer, row: Index, column: Index, channel: Index, count: int) -> None:
-            results, places = [], []
-            for offset in range(0, count, tile.lanes):
-                value = (pixel + channel + offset).load(tile.lanes)
+        def store(channel: Index, count: int) -> None:
+            fetch = per_array(lambda values: (table(values) + channel).load(lanes))
+            corner, steps = sums.at(0, number) + channel, (across.positions * sums.pitch, sums.pitch)
+            for line, values in _transform(k, _apply_output, (down.output, across.output), corner, steps, lanes):
                 if scale > 1:  # The sums wrapped, but an odd factor has an inverse modulo 2**32.
-                    value = value * pow(scale // power, -1, 2**32) >> power.bit_length() - 1
-                fetch = per_array(lambda values, at=offset: (table(values) + channel + at).load(tile.lanes))
-                results.append(arithmetic.finish(value + fetch(arithmetic.bias), fetch))
-                places.append(sink.place(row, column, channel, min(tile.lanes, count - offset), offset=offset))
-            sink.store(results, places, in_steps=arithmetic.multiplier is not None, bound=arithmetic.bound)
+                    values = [value * pow(scale // power, -1, 2**32) >> power.bit_length() - 1 for value in values]
+                results = [arithmetic.finish(value + fetch(arithmetic.bias), fetch) for value in values]
+                row = origin[0] + k.min(line, last_row) * y.dilation
+                places = [sink.place(row, column, channel, count) for column in columns]
+                sink.store(
+                    results[::-1], places[::-1], in_steps=arithmetic.multiplier is not None, bound=arithmetic.bound
+                )
 
-        rows = k.min((bottom - origin[0] + y.dilation - 1) // y.dilation, self.down.outputs)
-        columns = k.min((k.size(x.outputs) - origin[1] + x.dilation - 1) // x.dilation, self.across.outputs)
-        whole = total - total % tile.columns
-        for i in k.range(rows):
-            for j in k.range(columns):
-                pixel = pixels + (i * self.across.outputs + j) * pitch
-                row, column = origin[0] + i * y.dilation, origin[1] + j * x.dilation
-                for channel in k.range(channels[0], k.min(channels[1], whole), tile.columns):
-                    store(pixel, row, column, channel, tile.columns)
-                if whole < total:
-                    with k.when(channels[1] > whole):
-                        store(pixel, row, column, whole, total - whole)
+        whole = total - total % lanes
+        with k.when((origin[0] < bottom) & (origin[1] < k.size(x.outputs))):
+            for channel in k.range(channels[0], k.min(channels[1], whole), lanes):
+                store(channel, lanes)
+            if whole < total:
+                with k.when(channels[1] > whole):
+                    store(whole, total - whole)
 
 
 class _Matrices:
