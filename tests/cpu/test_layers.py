@@ -115,7 +115,7 @@ def test_integer_winograd_is_exact(sizes, stride):
 @pytest.mark.parametrize("kind", ["float32", "int8"])
 @pytest.mark.parametrize(
     ("window", "strides", "channels"),
-    [((3, 3), 2, 17), ((7, 7), 2, 3), ((5, 3), (1, 2), 16), ((3, 1), (2, 3), 130), ((1, 5), 3, 16), ((9,), 2, 20)],
+    [((3, 3), 2, 17), ((7, 7), 2, 3), ((5, 3), (1, 2), 16), ((3, 1), (2, 3), 130), ((1, 5), 3, 16), ((11,), 1, 20)],
 )
 def test_every_winograd_form(monkeypatch, kind, window, strides, channels):
     """The cost model picks few of them at sizes this small."""

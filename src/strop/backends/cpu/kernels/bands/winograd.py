@@ -30,6 +30,8 @@ from strop.graph.dims import ceil_div, typical
 from strop.plan.fusion import Group
 
 _SHORT_SUM = 64
+# Longer windows would make the transforms' code too large.
+_MOST_TAPS = 16
 
 
 def _combine(k: Kernel, factors: Sequence[float], terms: Sequence[Var]) -> Var:
@@ -118,17 +120,17 @@ def winograd_stages(group: Group, geometry: Geometry, products: Products, target
     if x.taps > 1 and x.dilation == 1:  # Only columns are transformed, and a row of taps is one run of channels.
         options.append((y, Axis(1, 1), replace(products, weights=weights.reshape(len(weights), y.taps, 1, -1))))
     for *axes, layer in options:
-        phase_taps = [ceil_div(axis.taps, axis.stride) for axis in axes]
+        is_long = [axis.taps > axis.stride for axis in axes]
+        if not any(is_long) or max(axis.taps for axis in axes) > _MOST_TAPS:
+            continue
         if layer.weights.shape[-1] < target.lanes() or any(axis.stride > 1 < axis.dilation for axis in axes):
             continue
         # Errors grow with the number of points, and multiply over the two axes.
-        most = MOST_POSITIONS if min(phase_taps) == 1 and not products.is_integer else 6
+        most = 6 if all(is_long) or layer.is_integer else MOST_POSITIONS
         for outputs in (2, 4):
-            if not outputs < outputs + max(phase_taps) - 1 <= most:
-                continue
             down, across = (
-                transform(outputs if axis.taps > axis.stride else 1, axis.taps, axis.stride, integer=layer.is_integer)
-                for axis in axes
+                transform(outputs if gains else 1, axis.taps, axis.stride, most, integer=layer.is_integer)
+                for axis, gains in zip(axes, is_long, strict=True)
             )
             if not layer.is_integer or _stays_exact(layer, down, across):
                 yield Winograd(group, geometry, layer, target, down, across)

@@ -8,6 +8,7 @@ from fractions import Fraction
 import numpy as np
 
 from strop.graph import Array
+from strop.graph.dims import ceil_div
 
 _POINTS = (0, 1, -1, 2, -2, Fraction(1, 2), Fraction(-1, 2))
 # For six positions these round about 30% less in float32, and still give exact factors.
@@ -44,23 +45,27 @@ def _polynomial(roots: list[Fraction], length: int) -> list[Fraction]:
 
 
 @functools.cache
-def transform(outputs: int, taps: int, stride: int = 1, *, integer: bool) -> Transform:
+def transform(outputs: int, taps: int, stride: int = 1, most: int = 6, *, integer: bool) -> Transform:
     """With `integer`, all three matrices are whole numbers and the divisions are left to `scale`.
 
-    Under a stride, each phase of the taps is a plain convolution of its own phase of the inputs.
+    The window is a sum of plain ones of up to `most` positions: each phase of its stride, in parts if that is long.
     """
-    phases = [_unstrided(outputs, len(range(at, taps, stride)), integer) for at in range(min(stride, taps))]
-    inputs, taps_picked = np.eye((outputs - 1) * stride + taps, dtype=int), np.eye(taps, dtype=int)
-    scale = math.lcm(*(phase.scale for phase in phases))
+    phases = [np.arange(at, taps, stride) for at in range(min(stride, taps))]
+    parts = [part for phase in phases for part in np.array_split(phase, ceil_div(len(phase), most - outputs + 1))]
+    plain = [_plain(outputs, len(part), integer) for part in parts]
+    inputs, window = np.eye((outputs - 1) * stride + taps, dtype=int), np.eye(taps, dtype=int)
+    scale = math.lcm(*(own.scale for own in plain))
     return Transform(
-        np.vstack([phase.data @ inputs[at::stride] for at, phase in enumerate(phases)]),
-        np.vstack([phase.weights @ taps_picked[at::stride] for at, phase in enumerate(phases)]),
-        np.hstack([phase.output * (scale // phase.scale) for phase in phases]),
+        np.vstack(
+            [own.data @ inputs[part[0] :: stride][: own.positions] for own, part in zip(plain, parts, strict=True)]
+        ),
+        np.vstack([own.weights @ window[part] for own, part in zip(plain, parts, strict=True)]),
+        np.hstack([own.output * (scale // own.scale) for own in plain]),
         scale,
     )
 
 
-def _unstrided(outputs: int, taps: int, integer: bool) -> Transform:
+def _plain(outputs: int, taps: int, integer: bool) -> Transform:
     if taps == 1:
         return Transform(np.eye(outputs, dtype=int), np.ones((outputs, 1), int), np.eye(outputs, dtype=int))
     positions = outputs + taps - 1
