@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _LN2 = math.log(2)
 _LN2_HIGH = 0.693359375  # Has so few bits that its product with an exponent is exact.
 _EXP = (1.0, 0.9999997065, 0.4999914829, 0.1666763761, 0.04189809805, 0.008290283649)
+_ROUGH_EXP2 = (1.0, 0.6932829, 0.242211, 0.0550089)
 _LOG = (0.666667771, 0.3997744341, 0.2987459756)
 _SIN = (-0.1666665418, 0.00833212864, -0.000195104476)
 _COS = (1.0, -0.499999997, 0.0416666205, -0.001388667271, 2.438175458e-05)
@@ -94,12 +95,15 @@ def exp(m: VectorMath, x: Var) -> Var:
     return _scaled_exp(_clamped(m, x, -87.5, 89), 0)
 
 
-def exp_of_negative(m: VectorMath, x: Var) -> Var:
-    """`exp` where `x` is not positive, for a softmax: the error grows by an ulp each time that `x` falls by five."""
+def exp_of_negative(m: VectorMath, x: Var, *, is_rough: bool = False) -> Var:
+    """`exp` where `x` is not positive, for a softmax: the error grows by an ulp each time that `x` falls by five.
+
+    A rough one is good to 13 bits, for results that are rounded to bfloat16.
+    """
     x, shift = m.maximum(x, -88), 1.5 * 2**23 + 127
     shifted = m.k.fma(x, 1 / _LN2, shift)
     fraction = m.k.fma(x, 1 / _LN2, shift - shifted)
-    terms = [term * _LN2**power for power, term in enumerate(_EXP)]
+    terms = _ROUGH_EXP2 if is_rough else [term * _LN2**power for power, term in enumerate(_EXP)]
     return _polynomial(fraction, terms) * (shifted.view(np.int32) << 23).view(np.float32)
 
 

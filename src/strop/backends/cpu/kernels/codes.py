@@ -65,6 +65,10 @@ def narrow_half(k: Kernel, x: Var, dtype: np.dtype[Any]) -> Var:
     """float32 to float16 or bfloat16, ties to even."""
     if dtype.kind == "f" and k.target.converts_float16:
         return x.to(dtype)
+    if dtype.kind != "f" and "avx512bf16" in k.target.features and x.lanes in (8, 16, 32, 64):
+        kind = f"<{x.lanes} x bfloat>"  # The vector language holds bfloat16 as integers.
+        narrow = k.pure(f"fptrunc {x} to {kind}", dtype, x.lanes)
+        return k.pure(f"bitcast {kind} {narrow.ref} to {narrow.type}", dtype, x.lanes)
     bits = x.view(np.uint32)
     if dtype.kind != "f":
         rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16

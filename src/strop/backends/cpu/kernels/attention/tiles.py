@@ -248,12 +248,16 @@ class _Block:
         """The softmax, but for its division."""
         k, shared, lanes = self.k, self.shared, self.shared.lanes
         rows = [top + row for row in range(shared.rows)]
+
+        def power(score: Var, highest: Var) -> Var:
+            return exp_of_negative(k.math, score - highest, is_rough=shared.dot != FLOAT32_DOT)
+
         for some in (rows[at : at + 3] for at in range(0, len(rows), 3)) if k.target.registers <= 16 else [rows]:
             tops = [k.fold((shared.tops + row * lanes).load(lanes), k.max).splat(lanes) for row in some]
             totals = [k.full(0, np.float32, lanes)] * len(some)
             for key in k.range(0, (shared.reaches + top).load(), lanes, totals):
                 scores = [(shared.scores + row * shared.pitch + key).load(lanes) for row in some]
-                shares = interleaved(lambda x, highest: exp_of_negative(k.math, x - highest), scores, tops)
+                shares = interleaved(power, scores, tops)
                 for row, share in zip(some, shares, strict=True):
                     (shared.shares + row * shared.pitch + key).store(as_operand(k, [share], shared.shares.dtype))
                 totals[:] = map(operator.add, totals, shares)
