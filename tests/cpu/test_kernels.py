@@ -5,6 +5,9 @@ import pytest
 
 import strop
 from strop.backends.cpu.backend import CpuBackend
+from strop.backends.cpu.kernels.kernel import Machine
+from strop.backends.cpu.lower import lower
+from strop.backends.cpu.program import Jump
 from strop.backends.cpu.targets.catalog import choose_target, runs_here
 from strop.backends.protocol import Options
 from strop.graph import RunError
@@ -14,6 +17,7 @@ from strop.ops.control import If
 from strop.ops.indexing import GatherElements, ScatterND
 from strop.ops.quantize import quantize_dynamically
 from strop.ops.random import Random
+from strop.ops.recurrent import Gru, Lstm, Rnn, recurrent
 from strop.ops.reduction import ArgReduce
 from strop.ops.resize import Resize, resize, resize_image
 from tests.cpu import kernel_cases
@@ -162,3 +166,23 @@ def test_a_norm_stores_no_squares(shape):
     graph = g.build(g.reduce("sum", g.elementwise("square", g.input("x", shape)), 1))
     assert {step.kernel for step in strop.compile(graph).explain()} == {"reduce"}
     check(graph, [np.random.default_rng(0).standard_normal(shape, np.float32)], choose_target(None))
+
+
+@pytest.mark.parametrize(
+    ("op", "batch"),
+    [(Lstm(reverse=True), 1), (Gru(linear_before_reset=True), "batch"), (Rnn(), 6)],
+    ids=["lstm", "gru", "rnn"],
+)
+def test_threads_divide_a_large_cell_and_change_no_bit(op, batch):
+    rng, g, units = np.random.default_rng(0), Builder(), 384
+    weights = g.constant(rng.standard_normal((op.gate_count * units, units), np.float32) / 20)
+    gates, lengths = g.input("gates", ("time", batch, op.gate_count * units)), g.input("lengths", (batch,), np.int32)
+    extras = {"peephole": g.constant(rng.standard_normal(3 * units, np.float32))} if isinstance(op, Lstm) else {}
+    graph = g.build(recurrent(g, op, gates, None, weights, lengths=lengths, **extras))
+    target, count = choose_target(None), 5 if batch == "batch" else batch
+    assert any(isinstance(step, Jump) for step in lower(graph, Machine(target, 2)).steps)
+    for time in (0, 3, 4):
+        arrays = [rng.standard_normal((time, count, gates.shape[2]), np.float32), np.arange(count, dtype=np.int32) + 3]
+        check(graph, arrays, target)
+    for alone, shared in zip(*(compute(graph, arrays, target, threads) for threads in (1, 2)), strict=True):
+        assert alone.tobytes() == shared.tobytes()

@@ -43,6 +43,8 @@ class Kernel(Emitter):
         self.begin, self.end = Var(self, "%begin", INDEX), Var(self, "%end", INDEX)
         self.operands: list[Value | Expr] = []
         self.errors: list[str] = []
+        self.loop: tuple[int, Value] | None = None
+        """So many steps, ending with this one, are repeated until it sets this byte."""
         self.scratch_bytes: Dim = 0
         self._loaded: dict[Value | Expr, str] = {}
         self._numbers: list[int] = []

@@ -127,6 +127,10 @@ class _Lowering:
             for kernel in family.generate(group, self.machine):
                 self.number(kernel)
                 self.steps.append((kernel, group.layers))
+                if kernel.loop:
+                    start = len(self.steps) - kernel.loop[0]
+                    self._jump(unless=kernel.loop[1]).step = start
+                    self.loops.append((start, len(self.steps) - 1))
 
     def deliver(self, value: Value, holder: Value, offset: Dim = 0, layers: tuple[str, ...] = ()) -> None:
         """Get a tensor into another, by computing it there if possible."""
