@@ -11,7 +11,7 @@ import strop
 from strop.backends.cpu.kernels.kernel import Machine
 from strop.backends.cpu.lower import lower
 from strop.backends.cpu.native.codegen import assembly
-from strop.backends.cpu.targets import TARGETS
+from strop.backends.cpu.targets import TARGETS, choose_target
 from strop.ops.bitcast import bitcast
 from strop.ops.control import If, While
 from strop.ops.loops import StackingLoop
@@ -143,3 +143,12 @@ def test_avx2_vnni_instructions_compile():
     target = TARGETS["avx2-vnni"]
     modules = [lower(draw(family, seed)[0], Machine(target)).module for family in FAMILIES for seed in (0, 1)]
     assert "vpdpbusd" in "".join(assembly(module, target) for module in modules)
+
+
+def test_repeated_groups_keep_their_own_tensors_and_constants():
+    g, rng = strop.Builder(), np.random.default_rng(0)
+    inputs = [g.input(name, (70, 90)) for name in "xy"]
+    gains = [2.0, 2.0, 3.0, *(g.constant(rng.standard_normal(90, np.float32)) for _ in range(2))]
+    results = [g.mul(g.softmax(x, 0), gain) for gain in gains for x in inputs]
+    results += [g.sub(*inputs), g.sub(*inputs[::-1]), g.sub(inputs[0], inputs[0])]
+    check(g.build(results), list(rng.standard_normal((2, 70, 90), np.float32)), choose_target(None))

@@ -13,6 +13,7 @@ from strop.backends.cpu.kernels.stacking import stack_rows, start_stacks
 from strop.backends.cpu.lower.chains import chain_steps
 from strop.backends.cpu.lower.families import RULES, family_of
 from strop.backends.cpu.lower.placement import Placement
+from strop.backends.cpu.lower.repeats import Repeats
 from strop.backends.cpu.lower.signs import match_signs
 from strop.backends.cpu.program import Address, Call, Jump, KernelSink, Program
 from strop.graph import Dim, Graph, Node, TensorType, Value
@@ -77,6 +78,7 @@ class _Lowering:
         self.machine, self.sink = machine, sink
         self.functions: list[str] = []
         self._numbers: dict[str, int] = {}
+        self._repeats = Repeats()
         self.placement = Placement()
         self.steps: list[tuple[Kernel, tuple[str, ...]] | _Jump] = []
         self.loops: list[tuple[int, int]] = []
@@ -124,7 +126,7 @@ class _Lowering:
         elif any(output.type.size != 0 for output in group.outputs):
             family = family_of(node)
             assert family is not None
-            for kernel in family.generate(group, self.machine):
+            for kernel in self._repeats.kernels(group, lambda: family.generate(group, self.machine)):
                 self.number(kernel)
                 self.steps.append((kernel, group.layers))
                 if kernel.loop:
