@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from strop.ops import Builder
+from strop.ops.attention import window_mask
 from strop.ops.quantize import integer_matmul, quantize_dynamically
 from tests.passes.rewriting import checked, names, weights
 
@@ -93,6 +94,9 @@ def _dynamic_dense(g, x):
 
 
 MASKS = {
+    "causal and added": lambda g, x: g.add(
+        g.where(window_mask(g, *x.shape[2:]), x, -1e30), g.input("bias", x.shape[3:])
+    ),
     "none": lambda g, scores: scores,
     "added": lambda g, scores: g.add(scores, g.broadcast(g.input("mask", ("n", 1, 1, "t")), scores.shape)),
     "filled": lambda g, scores: g.where(g.input("mask", ("t", "t"), bool), -3e38, scores),

@@ -27,12 +27,13 @@ _SCORES = Either(
     Match("mul", _PRODUCT, Constant("factor", single=True)),
     Match("div", _PRODUCT, Constant("divisor", single=True)),
 )
-_MASKED = Either(
+_MASKED_ONCE = Either(
     _SCORES,
     Match("add", _SCORES, "mask"),
     Match(Elementwise, "seen", _SCORES, Constant("fill", single=True)),
     Match(Elementwise, "hidden", Constant("fill", single=True), _SCORES),
 )
+_MASKED = Either(_MASKED_ONCE, Match("add", _MASKED_ONCE, "second_mask"))
 
 
 _SHARES = Match(Softmax, _MASKED, name="softmax", shared=True)
@@ -88,6 +89,8 @@ def recognise_attention(
             return None
         fill, zero = g.constant(parts["fill"]), g.constant(0.0)
         mask = g.where(parts["seen"], zero, fill) if "seen" in parts else g.where(parts["hidden"], fill, zero)
+    if mask and "second_mask" in parts:  # Layers that share both then share their sum.
+        mask = g.add(mask, parts["second_mask"])
 
     def by_position(x: Value, order: Sequence[int]) -> Value:
         return g.transpose(g.reshape(x, with_rank(x.shape, 4)), order)
