@@ -229,3 +229,12 @@ def test_one_row_reads_widened_weights_as_halves(origin, rows, target):
         assert any(packed.dtype.itemsize == 2 for _, packed in lower(graph, Machine(target)).weights)
     (row,) = compute(graph, [np.eye(1, 130, 77, np.float32)], target)
     np.testing.assert_array_equal(row[0], weights[77])
+
+
+def test_a_quantized_product_stays_exact_at_any_run_time_length():
+    g, unit = strop.Builder(), Quantization(1)
+    operands = (g.input(name, shape, np.uint8, unit) for name, shape in (("x", (2, "n")), ("w", ("n", 3))))
+    model = strop.compile(g.build(g.matmul(*operands, out=Encoding(np.float32))), backends=["cpu"])
+    for length in (5, 33_024, 33_025, 40_000):
+        sums = model(np.full((2, length), 255, np.uint8), np.full((length, 3), 255, np.uint8))
+        assert (sums == np.float32(255**2 * length)).all()

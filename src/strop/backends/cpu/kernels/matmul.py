@@ -27,6 +27,7 @@ from strop.plan.fusion import Group
 _BLOCK_ROWS = 192
 _PANEL_BYTES = 64 << 10
 _SUMS_BYTES = 192 << 10
+_LONGEST_INTEGER_SUM = 2**31 // 255**2
 _FEW_ROWS = 4
 _STREAMS = 8
 """With one row, a product waits on memory, and reads this many rows of its second operand side by side."""
@@ -79,14 +80,21 @@ def _read_through_transposes(g: Rewriter, node: Node) -> Value | None:
 RULES = (_swap_operands, _read_through_transposes)
 
 
-def _dot_for(node: Node, target: Target, length: Dim) -> Dot:
+def _dots_for(node: Node, target: Target, length: Dim) -> list[tuple[Dot, Dim]]:
+    """Instructions, each with 1 for the calls that it serves and 0 for others."""
     x, w = node.inputs[:2]
     if x.dtype.kind not in "iu":
         halves = (dot for dot in target.half_dots if dot.data == x.dtype == w.dtype and dot.sums == np.float32)
-        return next(halves, FLOAT64_DOT if x.dtype == np.float64 else FLOAT32_DOT)
-    cannot_wrap = isinstance(length, int) and length * 255**2 < 2**31
-    is_exact = x.dtype.itemsize == w.dtype.itemsize == 1 and (cannot_wrap or not x.quantization)
-    return target.integer_dots[0] if is_exact else FLOAT64_DOT
+        return [(next(halves, FLOAT64_DOT if x.dtype == np.float64 else FLOAT32_DOT), 1)]
+    if max(x.dtype.itemsize, w.dtype.itemsize) > 1:
+        return [(FLOAT64_DOT, 1)]
+    # Plain integer sums may wrap; scaled ones must not.
+    may_wrap = minimum(length // _LONGEST_INTEGER_SUM, 1) if x.quantization else 0
+    return [(dot, used) for dot, used in ((target.integer_dots[0], 1 - may_wrap), (FLOAT64_DOT, may_wrap)) if used != 0]
+
+
+def _orders(node: Node) -> Sequence[Sequence[int]]:
+    return node.op.orders if isinstance(node.op, ProductOnViews) else [range(x.rank) for x in node.inputs[:2]]
 
 
 def _tile_for(target: Target, dot: Dot, rows: Dim, columns: Dim, length: Dim, may_fold: bool) -> Tile:
@@ -135,12 +143,10 @@ class _Product:
     Neighbouring items are taken together, a chunk of the inner axis at a time, and their sums wait in between.
     """
 
-    def __init__(self, group: Group, node: Node, machine: Machine) -> None:
-        self.node, operands = node, node.inputs[:2]
-        orders = node.op.orders if isinstance(node.op, ProductOnViews) else [range(x.rank) for x in operands]
+    def __init__(self, group: Group, node: Node, dot: Dot, machine: Machine) -> None:
+        self.node, operands, orders = node, node.inputs[:2], _orders(node)
         self.batch, (self.rows, self.columns) = node.output.shape[:-2], node.output.shape[-2:]
         self.length = operands[0].shape[orders[0][-1]]
-        dot = _dot_for(node, machine.target, self.length)
         self.x, self.w = map(Matrices, operands, orders, (dot.data, dot.weights))
         self.is_transposed = orders[1][-1] != operands[1].rank - 1
         self.tile = tile = _tile_for(machine.target, dot, self.rows, self.columns, self.length, not self.is_transposed)
@@ -316,5 +322,9 @@ class _Product:
 
 
 def generate(group: Group, machine: Machine) -> list[Kernel]:
-    assert group.head is not None
-    return [_Product(group, group.head, machine).emit()]
+    node, kernels = group.head, []
+    assert node is not None
+    for dot, used in _dots_for(node, machine.target, node.inputs[0].shape[_orders(node)[0][-1]]):
+        kernels.append(k := _Product(group, node, dot, machine).emit())
+        k.items, k.cycles, k.multiply_adds = k.items * used, k.cycles * used, k.multiply_adds * used
+    return kernels
