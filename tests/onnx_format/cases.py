@@ -1,5 +1,6 @@
 """One-node models for what ONNX's own suite leaves out: old opsets, rare attributes and ONNX Runtime's operators."""
 
+import ml_dtypes
 import numpy as np
 
 from tests.onnx_format.support import f32, normal
@@ -137,6 +138,15 @@ MICROSOFT = [
         N=7,
         block_size=32,
         accuracy_level=4,
+    ),
+    *(
+        microsoft("GatherBlockQuantized", table, np.array([[4, 0, -1]]), normal(5, 3), *zeros, block_size=16, fed=0)
+        for table, *zeros in (
+            (normal(5, 24, dtype="u1"),),
+            (normal(5, 24, dtype="u1"), normal(5, 2, dtype="u1")),
+            ((normal(5, 40, dtype="i1") >> 4).astype(ml_dtypes.int4),),
+            [(normal(5, width, dtype="u1") >> 4).astype(ml_dtypes.uint4) for width in (40, 3)],
+        )
     ),
     *(
         microsoft("RotaryEmbedding", x, positions, normal(9, 4), normal(9, 4, seed=1), **attributes)

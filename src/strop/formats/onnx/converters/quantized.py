@@ -18,6 +18,7 @@ from strop.graph import ModelError, UnsupportedError, Value
 from strop.graph.dims import ceil_div
 from strop.ops import quantize
 from strop.ops.blocks import BlockProduct, unpacked
+from strop.ops.builder import positive_axis
 
 
 def _plain(x: Value) -> Value:
@@ -149,6 +150,37 @@ def matmul_n_bits(
     rows = g.pad(g.cast(a, np.float32), [*[(0, 0)] * (a.rank - 1), (0, blocks * block_size - K)])
     y = g.cast(g.apply(op, rows, g.reshape(b, [N, blocks, -1]), *grid), a.dtype)
     return g.add(y, bias) if bias else y
+
+
+@converts("com.microsoft.GatherBlockQuantized", takes_any=True)
+def gather_block_quantized(
+    g: OnnxBuilder,
+    table: Value,
+    indices: Value,
+    scales: Value,
+    zeros: Value | None = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Value:
+    """Only the rows that are picked are decoded. Bytes hold packed codes, centred unless `zeros` are given."""
+    is_packed = not isinstance(table, Widened)
+    if (positive_axis(gather_axis, table.rank), positive_axis(quantize_axis, table.rank)) != (0, table.rank - 1):
+        raise UnsupportedError("it must gather along the first axis, and be quantized along the last")
+    if table.dtype.kind not in "iu" or table.rank < 2 or block_size < 1:
+        raise UnsupportedError(f"it needs rows of integer codes in blocks, got {table.type} in blocks of {block_size}")
+    check_plain(indices)
+
+    def picked(codes: Value) -> Value:
+        rows = g.gather(_plain(codes), indices)
+        return g.cast(unpacked(g, rows, one_of("bits", bits, 2, 4, 8)) if is_packed else rows, np.float32)
+
+    codes, steps = picked(table), g.cast(g.gather(_plain(scales), indices), np.float32)
+    blocks = g.div(g.iota(codes.shape[-1]), block_size)
+    centre = g.gather(picked(zeros), blocks, -1) if zeros else 2 ** (bits - 1) * is_packed
+    return g.cast(g.mul(g.sub(codes, centre), g.gather(steps, blocks, -1)), scales.dtype)
 
 
 def _codes(g: OnnxBuilder, real: Value, scale: Value | None, zero_point: Value | None, like: Value) -> Value:
