@@ -103,13 +103,11 @@ def test_batch_matmul(f, kind, dtype):
     x_type, w_type, out_type = {"dynamic": ("float32", "int8", "float32"), "sums": ("int8", "int8", "int32")}.get(
         dtype, [dtype] * 3
     )
-    x = f.input([2, 3, *(rows, depth)[::adjoint_x]], x_type, f.quantization(x_type))
+    # LiteRT refuses zero points where the result is the plain sums.
+    quantization = (lambda _: (0.03, 0)) if dtype == "sums" else f.quantization
+    x = f.input([2, 3, *(rows, depth)[::adjoint_x]], x_type, quantization(x_type))
     w_shape = [*f.pick([], [3], [2, 1]), *(depth, columns)[::adjoint_y]]
-    w = (
-        f.weights(w_shape, "int8", (0.01, 0))
-        if dtype == "dynamic"
-        else f.input(w_shape, w_type, f.quantization(w_type))
-    )
+    w = f.weights(w_shape, "int8", (0.01, 0)) if dtype == "dynamic" else f.input(w_shape, w_type, quantization(w_type))
     options = {"adjX": adjoint_x < 0, "adjY": adjoint_y < 0, "asymmetricQuantizeInputs": f.pick(0, 1)}
     f.op(kind, [x, w], f.output(out_type, f.quantization(out_type, 50)), "BatchMatMul", **options)
     assert_agree(f)

@@ -71,6 +71,8 @@ def narrowing(precision: str) -> list[Rule]:
         """Data and weights are rounded; the bias, the sums and the result are not."""
         if any(value.encoding != FLOAT32 for value in node.inputs[:2]):
             return None
+        if precision == "bfloat16" and isinstance(node.op, Conv) and node.op.groups > node.inputs[1].shape[-1] == 1:
+            return None  # No instruction multiplies single bfloat16 numbers, so a depthwise layer would only lose.
         return g.repeat(node, *(narrowed(g, value) for value in node.inputs[:2]), *node.inputs[2:])
 
     return [narrow]

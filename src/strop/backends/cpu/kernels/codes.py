@@ -65,14 +65,9 @@ def narrow_half(k: Kernel, x: Var, dtype: np.dtype[Any]) -> Var:
     """float32 to float16 or bfloat16, ties to even."""
     if dtype.kind == "f" and k.target.converts_float16:
         return x.to(dtype)
-    if dtype.kind != "f" and "avx512bf16" in k.target.features and x.lanes in (8, 16, 32, 64):
-        kind = f"<{x.lanes} x bfloat>"  # The vector language holds bfloat16 as integers.
-        narrow = k.pure(f"fptrunc {x} to {kind}", dtype, x.lanes)
-        return k.pure(f"bitcast {kind} {narrow.ref} to {narrow.type}", dtype, x.lanes)
-    bits = x.view(np.uint32)
     if dtype.kind != "f":
-        rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-        return k.select(x != x, 0x7FC0, rounded).to(np.uint16).view(dtype)
+        return k.target.instructions.to_bfloat16(k, x).view(dtype)
+    bits = x.view(np.uint32)
     size = bits & 0x7FFFFFFF
     normal = k.min((size - (112 << 23) + 0xFFF + ((size >> 13) & 1)) >> 13, 0x7C00)
     subnormal = (size.view(np.float32) + 0.5).view(np.uint32) - (126 << 23)

@@ -159,7 +159,7 @@ class Epilogue:
         if encoding.quantization and not in_steps:
             with self.k.late_numbers():
                 results = [result / encoding.quantization.scale for result in results]
-        return self._computed(results, encoding, bound)
+        return self._computed(results, self.group.head.output, bound)
 
     def _from_codes(self, stored: list[Var], encoding: Encoding) -> list[Var] | _Steps:
         if encoding.is_half:
@@ -170,10 +170,12 @@ class Epilogue:
         steps = [(part.to(wide) - zero_point(encoding)).to(np.float32) for part in stored]
         return _Steps(steps, encoding, encoding.code_range, _code_span(encoding), is_whole=True, codes=stored)
 
-    def _computed(self, results: list[Var], encoding: Encoding, bound: float) -> list[Var] | _Steps:
+    def _computed(self, results: list[Var], value: Value, bound: float) -> list[Var] | _Steps:
+        encoding = value.encoding
         if encoding.quantization:
             return _Steps(results, encoding, encoding.code_range, bound)
-        if encoding.is_half:
+        is_rounded_when_stored = value is self.group.output and self.storage.dtype == encoding.dtype
+        if encoding.is_half and not is_rounded_when_stored:
             return [widen_half(self.k, narrow_half(self.k, result, encoding.dtype)) for result in results]
         return results
 
@@ -250,7 +252,7 @@ class Epilogue:
 
         with self.k.late_numbers() if is_quantized else nullcontext():
             results = interleaved(formula, *operands) if _is_costly(node) else list(map(formula, *operands))
-        return self._computed(results, output, _bound_of(node) if is_quantized else math.inf)
+        return self._computed(results, node.output, _bound_of(node) if is_quantized else math.inf)
 
     def _quantized(self, operands: Sequence[list[Var]], output: Encoding) -> list[Var]:
         """`Quantize`, with packing instructions that saturate by themselves."""

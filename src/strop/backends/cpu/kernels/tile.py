@@ -16,8 +16,8 @@ from strop.graph.dims import ceil_div
 CACHE_LINE = 64
 # Each row needs a general register for its address.
 _MOST_ROWS = 10
-# Two multiply pipes of latency four need this many independent sums.
-_SUMS_IN_FLIGHT = 8
+# Two multiply pipes of latency five need this many independent sums.
+_SUMS_IN_FLIGHT = 10
 # A row with no more multiply-adds than this is not a loop.
 _MOST_UNROLLED = 110
 

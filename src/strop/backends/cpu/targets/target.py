@@ -82,6 +82,15 @@ class Instructions:
         clamped = k.min(k.max(x, -(2.0**22)), 2.0**22)
         return (clamped + shift).view(np.int32) - int(np.float32(shift).view(np.int32))
 
+    def to_bfloat16(self, k: Emitter, x: Var) -> Var:
+        """The bits of the nearest bfloat16, ties to even."""
+        bits = x.view(np.uint32)
+        return k.select(x != x, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(np.uint16)
+
+    def with_bfloat16(self) -> Instructions:
+        """These, on a processor with the target's extension for that dtype."""
+        return self
+
     def pack(self, k: Emitter, low: Var, high: Var, dtype: np.dtype[Any]) -> Var:
         """Two vectors of signed integers, saturated to half their width, alternating by segment."""
         limits, both = np.iinfo(dtype), k.concat([low, high])
@@ -143,13 +152,15 @@ class Target:
         feature = dict(self.half_extensions).get(precision)
         if feature is None or feature not in available:
             return self
+        instructions = self.instructions
         if precision == "float16":
             dot = Dot.of(np.float16, np.float16, np.float16, 1)
         else:
             from ml_dtypes import bfloat16
 
             dot = Dot.of(bfloat16, bfloat16, np.float32, 2)
-        return replace(self, features=(*self.features, feature), half_dots=(dot,))
+            instructions = instructions.with_bfloat16()
+        return replace(self, features=(*self.features, feature), half_dots=(dot,), instructions=instructions)
 
     def emulated(self) -> Target:
         """This target's tiles and lane orders in portable instructions, for tests on a machine that lacks it."""

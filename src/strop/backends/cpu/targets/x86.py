@@ -29,6 +29,7 @@ class X86Instructions(Instructions):
     widest: int
     has_vnni: bool
     permutes_bytes: bool = False
+    rounds_bfloat16: bool = False
 
     def _fits(self, x: Var) -> bool:
         return x.dtype.itemsize * x.lanes in (16, 32, self.widest)
@@ -49,6 +50,17 @@ class X86Instructions(Instructions):
         a, b = (k.pure(f"bitcast {x} to {kind}", x.dtype, x.lanes).ref for x in (data, weights))
         k.declarations.add(f"declare {sums.type} @{name}({sums.type}, {kind}, {kind})")
         return k.pure(f"call {sums.type} @{name}({sums}, {kind} {a}, {kind} {b})", sums.dtype, sums.lanes)
+
+    def with_bfloat16(self) -> Instructions:
+        return replace(self, rounds_bfloat16=True)
+
+    def to_bfloat16(self, k: Emitter, x: Var) -> Var:
+        if not self.rounds_bfloat16 or x.lanes not in (8, 16):
+            return super().to_bfloat16(k, x)
+        kind, name = f"<{x.lanes} x bfloat>", f"llvm.x86.avx512bf16.cvtneps2bf16.{32 * x.lanes}"
+        k.declarations.add(f"declare {kind} @{name}({x.type})")
+        rounded = k.pure(f"call {kind} @{name}({x})", np.dtype(np.uint16), x.lanes)
+        return k.pure(f"bitcast {kind} {rounded.ref} to {rounded.type}", rounded.dtype, x.lanes)
 
     def pin(self, k: Emitter, vectors: Sequence[Var]) -> list[Var]:
         return k.pin(vectors, "v") if self._fits(vectors[0]) else list(vectors)

@@ -1,5 +1,6 @@
 """Depthwise convolution. Integer taps are interleaved, so that one dot instruction takes several."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -61,7 +62,9 @@ class Depthwise(WindowStage):
         self.settle(target)
         # Beside the sums live the weights of one line of taps, and the loads being interleaved.
         free = target.registers - (not dot.is_fused) - self.depth * (min(self.along.taps, 3) + 1)
-        self.longest_strip = max(min(free // self.depth, 8), 1)
+        # Short strips share too few loads, so with few registers the weights are read at each use instead.
+        self.holds_weights = free >= 3 * self.depth
+        self.longest_strip = min((free if self.holds_weights else target.registers - self.depth) // self.depth, 8)
 
     def _keep_bytes(self, products: Products, dot: Dot, target: Target) -> None:
         """Use a byte instruction after all, if few blocks have weights that pass int8. Those take a second pass."""
@@ -128,12 +131,16 @@ class Depthwise(WindowStage):
                     # A tap outside the window has no weight, so any load that is already there will do.
                     seen = [(min(row, rows - 1), strip.position(index) + at * self.along.dilation) for row, at in taps]
                     uses.setdefault(tuple(seen), []).append((index, number))
-            vectors = [(line_weights + at * block.elements).load(block.elements) for at in range(len(line) * depth)]
+
+            def load_weights(at: int) -> Var:
+                return (line_weights + at * block.elements).load(block.elements)
+
+            vector_at = functools.cache(load_weights) if self.holds_weights else load_weights
             for taken in sorted(uses):
                 loads = [strip.load(k, window + row * self.across.dilation * pitch, at) for row, at in taken]
                 for part, data in enumerate(_interleave(loads)):
                     for index, number in uses[taken]:
-                        slot, vector = index * depth + part, vectors[number * depth + part]
+                        slot, vector = index * depth + part, vector_at(number * depth + part)
                         sums[slot] = k.target.instructions.dot(k, arithmetic.dot, sums[slot], data, vector)
                 if depth > 2:
                     slots = [index * depth + part for index, _ in uses[taken] for part in range(depth)]
