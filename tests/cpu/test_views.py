@@ -50,6 +50,11 @@ def interpolated(case):
     return layer(case, case.g.add(large, case.input(large.shape)))
 
 
+def mirrored(case):
+    pads = [(0, 0), (case.pick(0, 2), 1), (2, case.pick(0, 5)), (0, 0)]
+    return layer(case, case.g.pad(image(case), pads, mode=case.pick("reflect", "edge", "symmetric", "wrap")))
+
+
 def strided(case):
     x = image(case, (5, 24, 70))
     parts = [case.g.slice(x, {1: (None, None, -1), 2: (None, None, 2), 3: (at, at + 3, 1)}) for at in (2, 0)]
@@ -81,8 +86,8 @@ def scaled_by_image(case):
     return layer(case, case.g.mul(x, gate, out=case.encoding()))
 
 
-def same_size(case, x, channels):
-    taps = case.pick(1, 3)
+def same_size(case, x, channels, taps=None):
+    taps = taps or case.pick(1, 3)
     return case.g.conv(x, *case.weights(x, (channels, taps, taps, x.shape[3])), padding="same", out=case.encoding())
 
 
@@ -91,6 +96,7 @@ BUILDERS = (
     joined,
     enlarged,
     interpolated,
+    mirrored,
     strided,
     depth_to_space,
     sliced_shortcut,
@@ -176,3 +182,14 @@ def test_a_stored_concatenation_gathers_its_parts(seed, target):
     graph = case.g.build(case.g.concat([case.g.narrow(x, 3, 1, 5), case.g.clip(x, 0, 1), x], 3))
     assert [step.name for step in lower(graph, Machine(target)).steps] == ["concat"] or x.shape[:3] == (1, 1, 1)
     check(graph, case.arrays, target)
+
+
+@pytest.mark.parametrize("target", list(every_target(["avx2", "avx512-vnni"])))
+@pytest.mark.parametrize("seed", range(5))
+def test_a_narrow_head_runs_before_pixels_are_moved(seed, target):
+    case = Case(seed)
+    g, x = case.g, image(case)
+    large = g.conv(x, *case.weights(x, (24, 2, 2, x.shape[3])), strides=2, transposed=True, out=case.encoding())
+    graph = g.build(same_size(case, squashed(case, large), 3, taps=1))
+    assert lower(graph, Machine(target)).steps[-1].name == "transpose"
+    check(graph, case.arrays, target, tolerance=3e-5)

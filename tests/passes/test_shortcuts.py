@@ -80,3 +80,19 @@ def test_a_sum_that_is_only_averaged_is_never_stored(function, last):
 def test_the_mean_of_an_evenly_enlarged_image_is_that_of_the_small_one(resize, expected):
     g = Builder()
     assert names(checked(g, g.reduce("mean", g.apply(resize, g.input("x", (2, 3, 4, 5))), (1, 2)))) == expected
+
+
+@pytest.mark.parametrize(("channels", "first"), [(8, "ReduceMean"), (3, "Conv")])
+def test_a_mean_goes_before_a_widening_layer(channels, first):
+    g = Builder()
+    wide = g.conv(g.input("x", ("n", 3, 4, 4)), weights(g, channels, 1, 1, 4), weights(g, channels))
+    assert names(checked(g, g.reduce("mean", wide, (1, 2))))[0] == first
+
+
+def test_a_resize_takes_the_sizes_that_it_is_assumed_to_have():
+    g = Builder()
+    x = g.input("x", (1, "h", 2, 3))
+    small = g.slice(x, {1: (None, None, 2)})
+    graph = checked(g, g.add(g.apply(Resize((2 * small.shape[1], 2)), small), x))
+    assert graph.nodes[-2].output.shape == graph.nodes[-1].output.shape
+    assert graph.conditions  # An odd height still does not fit.

@@ -157,6 +157,15 @@ def average_before_enlarging(g: Rewriter, node: Any, resize: Any, x: Value) -> V
     return g.repeat(node, x) if _weighs_evenly(resize.op, x.shape[1:-1]) else None
 
 
+@rule(Match(Reduce, Match(Conv, name="conv", shared=True)))
+def average_before_widening(g: Rewriter, node: Any, conv: Node) -> Value | None:
+    """The mean over pixels commutes with a pointwise convolution, whose result may then need no storing."""
+    x = conv.inputs[0]
+    if node.op.function != "mean" or node.op.axes != tuple(range(1, x.rank - 1)) or not _mixes_channels_only(conv):
+        return None
+    return g.repeat(conv, g.repeat(node, x), *conv.inputs[1:]) if 2 * x.shape[-1] <= conv.output.shape[-1] else None
+
+
 RULES = (
     one_hot_product_as_lookup,
     apply_to_the_table,
@@ -165,4 +174,5 @@ RULES = (
     mix_repeated_channels_once,
     reduce_before_adding,
     average_before_enlarging,
+    average_before_widening,
 )

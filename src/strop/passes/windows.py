@@ -114,6 +114,20 @@ def trivial_resize(g: Rewriter, node: Any, x: Value) -> Value | None:
     return x if x.type == node.output.type and set(op.scales or ()) <= {1} and not is_shifted else None
 
 
+@rule(Match(Elementwise))
+def resize_to_the_sum(g: Rewriter, node: Any) -> Value | None:
+    """Free sizes that must be equal may be written differently, which would keep a resize from fusing."""
+    shape = node.output.shape
+    for x in node.inputs:
+        resize = made_by(x, Resize)
+        if resize and g.is_sole(x) and x.shape != shape and x.rank == len(shape):
+            pairs = [pair for pair in zip(x.shape[1:-1], shape[1:-1], strict=True) if pair[0] != pair[1]]
+            if pairs and not any(isinstance(size, int) for pair in pairs for size in pair):
+                fitted = g.apply(replace(resize.op, size=shape[1:-1]), *resize.inputs, out=x.encoding)
+                return g.repeat(node, *(fitted if value is x else value for value in node.inputs))
+    return None
+
+
 @rule(Match(ConvTranspose))
 def trivial_transposed_conv(g: Rewriter, node: Any) -> Value | None:
     """With a window of one element and no stride, it is a plain convolution."""
@@ -164,5 +178,6 @@ RULES = (
     fold_crop_into_conv,
     trivial_pool,
     trivial_resize,
+    resize_to_the_sum,
     trivial_transposed_conv,
 )

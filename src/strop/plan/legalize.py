@@ -18,7 +18,7 @@ from strop.ops.window import Windowed, reach
 from strop.passes.channels import rearranged
 from strop.passes.driver import Rewriter
 from strop.passes.moves import reshape_after_pointwise
-from strop.passes.patterns import Either, Match, rule
+from strop.passes.patterns import Either, Match, made_by, rule, unshaped
 from strop.plan.heads import read_heads_in_place
 
 # Past these, compiling would take far longer than the file's size explains.
@@ -285,6 +285,32 @@ def convolve_spread_input(g: Rewriter, node: Node) -> Value:
     return _padded_conv(g, plain, x, [reversed_window, *bias], node.output)
 
 
+@rule(Match(Conv))
+def mix_channels_before_moving(g: Rewriter, node: Any) -> Value | None:
+    """A pointwise layer that leaves far fewer channels goes ahead of a transposition of whole pixels."""
+    (x, w, *bias), op = node.inputs, node.op
+    if op.groups > 1 or {*w.shape[1:-1], *op.strides} != {1} or any(pair != (0, 0) for pair in op.pads):
+        return None
+    if not _is_fixed(node) or 2 * w.shape[0] > w.shape[-1] or not g.is_sole(x):
+        return None
+    inner = unshaped(x)
+    activation = made_by(inner, Elementwise)
+    if activation and (len(activation.inputs) > 1 or not g.is_sole(inner)):
+        return None
+    moved = made_by(activation.inputs[0] if activation else inner, Transpose)
+    if not moved or not g.is_sole(moved.output) or moved.op.permutation[-1] != inner.rank - 1:
+        return None
+    if inner.shape[-1] != x.shape[-1]:
+        return None
+    (source,) = moved.inputs
+    pixels = g.reshape(
+        g.repeat(activation, source) if activation else source,
+        (1, *[1] * (x.rank - 3), product(source.shape[:-1]), x.shape[-1]),
+    )
+    mixed = g.reshape(g.repeat(node, pixels, w, *bias), (*source.shape[:-1], w.shape[0]))
+    return g.reshape(g.apply(moved.op, mixed), node.output.shape)
+
+
 _TO_FIRST, _TO_LAST = Transpose((0, 3, 1, 2)), Transpose((0, 2, 3, 1))
 _PER_CHANNEL = Match((Resize, Pool), name="layer")
 
@@ -316,6 +342,7 @@ _RULES = (
     fold_depth_into_channels,
     repeat_depthwise_input,
     pool_depth_alone,
+    mix_channels_before_moving,
     work_on_planes,
     pool_rows_then_columns,
     reshape_after_pointwise,

@@ -23,7 +23,7 @@ def _concat(node: Node, op: Concat, machine: Machine) -> Kernel:
     return k
 
 
-def _folded_index(k: Kernel, mode: str, index: Var, size: Index) -> Index:
+def folded_index(k: Kernel, mode: str, index: Var, size: Index) -> Index:
     """The element that stands in for an index, which may lie outside the axis."""
     if mode == "edge":
         return k.min(k.max(index, 0), size - 1)
@@ -60,7 +60,7 @@ def _pad(node: Node, op: Pad, machine: Machine) -> Kernel:
             if (start, end) != (0, 0):
                 index = k.index(indices[axis] - k.size(start))
                 inside &= (index >= 0) & (index < k.size(length))
-                indices[axis] = index if fill is not None else _folded_index(k, op.mode, index, k.size(length))
+                indices[axis] = index if fill is not None else folded_index(k, op.mode, index, k.size(length))
         source = as_bits(k.input(node.inputs[0])) + offset_of(k, indices, strides_of((*old, block))[:-2])
         is_mixed = fill is not None and any(axis[1:] != (0, 0) for axis in axes[:-1])
         with k.when(inside if is_mixed else True):
@@ -70,7 +70,7 @@ def _pad(node: Node, op: Pad, machine: Machine) -> Kernel:
                     copy_elements(k, fill, target + k.size(first * block), k.size(count * block))
                     continue
                 for at in k.range(k.size(first), k.size(first + count)):
-                    origin = _folded_index(k, op.mode, k.index(at - k.size(before)), k.size(size))
+                    origin = folded_index(k, op.mode, k.index(at - k.size(before)), k.size(size))
                     copy_elements(k, source + origin * k.size(block), target + at * k.size(block), k.size(block))
         if fill is not None and is_mixed:
             with k.when(~inside):

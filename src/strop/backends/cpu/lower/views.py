@@ -66,6 +66,8 @@ def _keeps_pixels(node: Node) -> bool:
         return is_all_images and op.steps[3] == 1 and is_static(op.starts[3:])
     if isinstance(op, Resize):
         return is_picking(node)
+    if isinstance(op, Pad):
+        return op.mode != "constant" and op.pads[0] == op.pads[3] == (0, 0)
     return isinstance(op, Concat) and op.axis == 3
 
 

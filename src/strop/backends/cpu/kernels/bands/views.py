@@ -7,13 +7,14 @@ from functools import partial
 import numpy as np
 
 from strop.backends.cpu.emit import Index, Pointer
+from strop.backends.cpu.kernels.assemble import folded_index
 from strop.backends.cpu.kernels.kernel import Kernel
 from strop.backends.cpu.kernels.resize import resizer
 from strop.backends.cpu.kernels.sweep import offset_of, strides_of, unravel
 from strop.graph import Dim, Node, Value
 from strop.graph.dims import product
 from strop.ops.elementwise import Elementwise
-from strop.ops.movement import Concat, Slice, Transpose
+from strop.ops.movement import Concat, Pad, Slice, Transpose
 from strop.ops.resize import Resize
 from strop.passes.axes import matching_runs
 from strop.plan.fusion import Group
@@ -109,6 +110,8 @@ class Reader:
             runs = self._joined(node.inputs)
         elif isinstance(node.op, Slice):
             runs = self._sliced(node.op, node.inputs[0])
+        elif isinstance(node.op, Pad):
+            runs = self._mirrored(node.op, node.inputs[0])
         elif isinstance(node.op, Resize):
             runs = self._resized(node.op, node.inputs[0]) if is_picking(node) else [self._interpolated(node)]
         else:
@@ -186,9 +189,20 @@ class Reader:
             ((index, _),) = op.taps(k.math, axis, place, before, after, 0)
             return k.min(k.math.cast(index, np.int32).to(np.int64), old - 1)
 
-        def enlarged(run: Run) -> Run:
-            return replace(
-                run, row=lambda y: run.row(nearest(0, y)), column=lambda x: run.column(nearest(1, x)), step=None
-            )
+        return self._picked(small, nearest)
 
-        return [enlarged(run) for run in self._runs(small)]
+    def _mirrored(self, op: Pad, inner: Value) -> list[Run]:
+        k = self.k
+
+        def inside(axis: int, at: Index) -> Index:
+            return folded_index(k, op.mode, k.index(at - k.size(op.pads[axis + 1][0])), k.size(inner.shape[axis + 1]))
+
+        return self._picked(inner, inside)
+
+    def _picked(self, value: Value, pick: Callable[[int, Index], Index]) -> list[Run]:
+        """The image whose rows (axis 0) and columns (axis 1) are those of another that `pick` names."""
+
+        def moved(run: Run) -> Run:
+            return replace(run, row=lambda y: run.row(pick(0, y)), column=lambda x: run.column(pick(1, x)), step=None)
+
+        return [moved(run) for run in self._runs(value)]
