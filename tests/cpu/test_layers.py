@@ -238,3 +238,13 @@ def test_a_quantized_product_stays_exact_at_any_run_time_length():
     for length in (5, 33_024, 33_025, 40_000):
         sums = model(np.full((2, length), 255, np.uint8), np.full((length, 3), 255, np.uint8))
         assert (sums == np.float32(255**2 * length)).all()
+
+
+def test_a_wide_depthwise_layer_stays_inside_its_window():
+    """Its last set of taps reaches three pixels further, which is more than the slack after the scratch memory."""
+    case = Case(0)
+    case.kind, case.is_quantized, case.is_dynamic = "int8", True, False
+    x = case.input((1, 4, 4, 4096))
+    w = case.g.constant(np.ones((4096, 5, 5, 1), np.int8), quantization=Quantization(0.01))
+    graph = case.g.build(case.g.conv(x, w, groups=4096, padding="same", out=case.encoding()))
+    check(graph, case.arrays, "neon-dot")

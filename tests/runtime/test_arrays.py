@@ -177,3 +177,15 @@ def test_tensors_that_are_too_large_together_are_refused_before_allocation():
         strop.compile(spread(40_000))
     with pytest.raises(RunError, match="bytes at once; the limit is"):
         strop.compile(spread("n"))(np.zeros((40_000, 1), np.float32))
+
+
+def test_a_failed_call_leaves_the_buffers_as_they_were():
+    g = strop.Builder()
+    indices = g.input("indices", (100,), np.int64)
+    model = strop.compile(g.build({"y": g.gather(g.constant(np.arange(5, dtype=np.float32)), indices)}))
+    out = {"y": np.zeros(100, np.float32)}
+    for _ in range(2):  # The second call knows its shapes.
+        model.run({"indices": np.full(100, 1)}, out=out)
+    with pytest.raises(strop.StropError, match="outside an axis"):
+        model.run({"indices": np.array([2] * 99 + [5])}, out=out)
+    assert (out["y"] == 1).all()

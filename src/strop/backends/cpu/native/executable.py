@@ -156,7 +156,9 @@ class CpuExecutable:
         return outputs
 
     def shortcuts(self, inputs: Sequence[str], outputs: Sequence[str], states: list[Array], lock: Lock) -> Shortcuts:
-        return Shortcuts(*self._entries([*inputs, *[None] * self.parts.states, *outputs], states, lock)[:-1])
+        in_order, by_name, into, _ = self._entries([*inputs, *[None] * self.parts.states, *outputs], states, lock)
+        # A call that bad data ends must leave the caller's buffers as they were.
+        return Shortcuts(in_order, by_name) if self.parts.errors else Shortcuts(in_order, by_name, into)
 
     def learn(self, sources: Sequence[Array], bindings: Bindings) -> None:
         place = 0

@@ -43,7 +43,7 @@ class _Window:
         self.is_sliced, self.channels = bool(slice_width), slice_width or consumer.geometry.channels
         self.capacity, self.width = input_rows(consumer, rows), consumer.padded_width
         self.pitch = k.size(self.width * self.channels)
-        spare = 4 * k.target.lanes(consumer.storage.dtype)
+        spare = 4 * k.target.lanes(consumer.storage.dtype) + consumer.spare_pixels * self.channels
         self.start = k.scratch(consumer.storage.dtype, self.capacity * self.width * self.channels + spare)
         self.is_dense = self.width == consumer.geometry.x.size
 

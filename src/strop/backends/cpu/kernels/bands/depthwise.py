@@ -185,6 +185,7 @@ class Depthwise(WindowStage):
     def settle(self, target: Target) -> None:
         super().settle(target)
         self.overreads = self.overreads or self.depth > 1
+        self.spare_pixels = (self.depth - 1) * self.along.dilation  # The last set of taps may not be full.
 
     def emit(self, k: Kernel, source: Plane, sink: Sink, top: Index, bottom: Index, share: Share) -> None:
         for strip in self.strips(k, source, sink, top, bottom, share):

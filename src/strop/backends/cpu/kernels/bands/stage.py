@@ -165,6 +165,8 @@ class Stage:
     is_integer: bool = False
     overreads: bool = False
     """If so, it cannot read a caller's array directly."""
+    spare_pixels: int = 0
+    """How many it may read past the end of its input."""
     ends_chain: bool = False
 
     def __init__(self, group: Group, geometry: Geometry) -> None:
