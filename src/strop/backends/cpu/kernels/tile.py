@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -20,6 +20,8 @@ _MOST_ROWS = 10
 _SUMS_IN_FLIGHT = 10
 # A row with no more multiply-adds than this is not a loop.
 _MOST_UNROLLED = 110
+# Where only a call tells how many passes share a panel's prefetching, it is paced for at least this many.
+_FEWEST_PASSES = 4
 
 
 @dataclass(frozen=True)
@@ -154,19 +156,24 @@ def pack_panels(tile: Tile, weights: Array) -> Array:
 
 @dataclass(frozen=True)
 class Upcoming:
-    """Weights to prefetch from `start` on, at `rate` bytes per step."""
+    """Weights to prefetch from `start` on, at `rate` bytes per step, which is no more than `most`."""
 
     start: Pointer
-    rate: int
+    rate: Index
+    most: int
 
     @staticmethod
-    def part(panel: Pointer, tile: Tile, steps: int, index: Index, passes: int) -> "Upcoming":
-        """The part of the next panel that falls to pass `index` of the usual `passes` over the current one."""
-        rate = max(ceil_div(tile.step_elements * panel.dtype.itemsize, passes), 4)
-        return Upcoming(panel.view(np.uint8) + panel.k.min(index, passes - 1) * (rate * steps), rate)
+    def part(k: Kernel, panel: Pointer, tile: Tile, steps: int, index: Index, passes: Index) -> "Upcoming":
+        """The part of the next panel that falls to pass `index` of `passes` over the current one."""
+        size = tile.step_elements * panel.dtype.itemsize
+        fewest = passes if isinstance(passes, int) else _FEWEST_PASSES
+        passes = k.max(passes, fewest)
+        rate = k.max(k.divmod(size + passes - 1, passes)[0], 4)
+        start = panel.view(np.uint8) + k.min(index, passes - 1) * (rate * steps)
+        return Upcoming(start, rate, max(ceil_div(size, fewest), 4))
 
     def after(self, steps: Index) -> "Upcoming":
-        return Upcoming(self.start + steps * self.rate, self.rate)
+        return replace(self, start=self.start + steps * self.rate)
 
 
 def _load_all(k: Kernel, sources: Sequence[Pointer], length: int) -> list[Var]:
@@ -220,7 +227,7 @@ def accumulate(
         panels = [panel + first * tile.step_elements for panel in weights]
         sources = [row + first * tile.depth for row in rows]
         held = [data(source, steps, count).part(0, unroll) for source in sources] if by_lane else []
-        for line in range(0, steps * upcoming.rate if upcoming else 0, CACHE_LINE):
+        for line in range(0, steps * upcoming.most if upcoming else 0, CACHE_LINE):
             assert upcoming is not None
             (upcoming.after(first).start + line).prefetch(2)
 

@@ -176,12 +176,13 @@ class _Band:
                 for panel in panels():
                     self._multiply(tile, pixels, [panel])
             return
-        passes = ceil_div(stage.usual_pixels, tile.rows)
+        usual = ceil_div(stage.usual_pixels, tile.rows)
+        is_cold = stage.weight_bytes > _PREFETCH_BYTES and usual > 1
+        passes = (self.walk.pixels + tile.rows - 1) // tile.rows if isinstance(height, Expr) else usual
         steps = self.panel_elements // tile.step_elements
         for panel in panels():
             for index, pixels in tiles():
-                upcoming = Upcoming.part(panel.weights + self.panel_elements, tile, steps, index, passes)
-                is_cold = stage.weight_bytes > _PREFETCH_BYTES and passes > 1
+                upcoming = Upcoming.part(k, panel.weights + self.panel_elements, tile, steps, index, passes)
                 self._multiply(tile, pixels, [panel], upcoming if is_cold else None)
 
     def _multiply_one_row(self, by_group: Share, first: Index, last: Index) -> None:

@@ -271,7 +271,7 @@ class Winograd(Stage):
                         slots = itertools.product(range(tile.rows), range(tile.vectors))
                         targets = [corner + a * sums.width + b * tile.lanes for a, b in slots]
                         totals = [k.full(0, tile.dot.sums, tile.lanes)] * len(targets)
-                        upcoming = Upcoming.part(following, tile, block, at, self.passes)
+                        upcoming = Upcoming.part(k, following, tile, block, at, self.passes)
                         accumulate(
                             k, tile, totals, rows, vectors, length, may_overread=self.is_integer, upcoming=upcoming
                         )
