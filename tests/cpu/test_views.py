@@ -193,3 +193,14 @@ def test_a_narrow_head_runs_before_pixels_are_moved(seed, target):
     graph = g.build(same_size(case, squashed(case, large), 3, taps=1))
     assert lower(graph, Machine(target)).steps[-1].name == "transpose"
     check(graph, case.arrays, target, tolerance=3e-5)
+
+
+@pytest.mark.parametrize("target", list(every_target(["avx2", "avx512-vnni"])))
+@pytest.mark.parametrize("kind", ["float32", "int8"])
+def test_classes_of_an_enlarged_image_are_chosen_among_planes(kind, target):
+    case = Case(0)
+    case.kind, case.is_quantized, case.is_dynamic = kind, kind == "int8", False
+    g, x = case.g, case.input((2, 3, 17, 21))
+    graph = g.build(g.arg_reduce("max", g.apply(Resize((6, 34)), x, out=x.encoding), 3))
+    assert lower(graph, Machine(target)).steps[0].name == "transpose"
+    check(graph, case.arrays, target)

@@ -12,7 +12,7 @@ from strop.graph.dims import ceil_div, is_static, maximum, product, static, typi
 from strop.ops.contraction import Contraction, Conv, ConvTranspose, GroupedContraction, MatMul
 from strop.ops.elementwise import Elementwise
 from strop.ops.movement import Slice, Transpose
-from strop.ops.reduction import Pool
+from strop.ops.reduction import ArgReduce, Pool
 from strop.ops.resize import Resize
 from strop.ops.window import Windowed, reach
 from strop.passes.channels import rearranged
@@ -312,25 +312,38 @@ def mix_channels_before_moving(g: Rewriter, node: Any) -> Value | None:
 
 
 _TO_FIRST, _TO_LAST = Transpose((0, 3, 1, 2)), Transpose((0, 2, 3, 1))
-_PER_CHANNEL = Match((Resize, Pool), name="layer")
+_LAYER = Match((Resize, Pool), name="layer")
+_PER_CHANNEL = Either(_LAYER, Match(Elementwise, _LAYER, name="activation"))
 
 
-@rule(Match(Transpose, Either(_PER_CHANNEL, Match(Elementwise, _PER_CHANNEL, name="activation"))))
+def _pays_on_planes(layer: Node) -> bool:
+    """For a pool or resize whose result is wanted with its channels first."""
+    op, x, shape = layer.op, layer.inputs[0], layer.output.shape
+    if x.type.is_per_axis or typical(shape[2]) < _NARROWEST_PLANE:
+        return False
+    if isinstance(op, Pool):
+        return x.producer is not None and x.producer.op == _TO_LAST and op.strides[1] == 1 and not x.quantization
+    return typical(shape[1]) >= 2 * typical(x.shape[1])
+
+
+@rule(Match(Transpose, _PER_CHANNEL))
 def work_on_planes(g: Rewriter, node: Node, layer: Node, activation: Node | None = None) -> Value | None:
     """A layer that treats channels apart takes them as images of their own, where that leaves less to transpose."""
-    op, x = layer.op, layer.inputs[0]
-    if node.op != _TO_FIRST or x.type.is_per_axis:
+    x = layer.inputs[0]
+    if node.op != _TO_FIRST or not _pays_on_planes(layer):
         return None
-    source = x.producer if x.producer and x.producer.op == _TO_LAST else None
-    if isinstance(op, Pool):
-        pays = source is not None and op.strides[1] == 1 and not x.quantization
-    else:
-        pays = typical(layer.output.shape[1]) >= 2 * typical(x.shape[1])
-    if not pays or typical(layer.output.shape[2]) < _NARROWEST_PLANE:
-        return None
-    planes = source.inputs[0] if source else g.apply(_TO_FIRST, x)
+    planes = x.producer.inputs[0] if x.producer and x.producer.op == _TO_LAST else g.apply(_TO_FIRST, x)
     result = g.repeat(layer, g.reshape(planes, (x.shape[0] * x.shape[3], *x.shape[1:3], 1)))
     return g.reshape(g.repeat(activation, result) if activation else result, node.output.shape)
+
+
+@rule(Match(ArgReduce, _PER_CHANNEL))
+def choose_among_planes(g: Rewriter, node: Any, layer: Node, activation: Node | None = None) -> Value | None:
+    """The best class of each pixel of an enlarged image, found with a pixel in each lane."""
+    (large,) = node.inputs
+    if (large.rank, node.op.axis) != (4, 3) or not _pays_on_planes(layer):
+        return None
+    return g.reshape(g.apply(replace(node.op, axis=1), g.apply(_TO_FIRST, large)), node.output.shape)
 
 
 _RULES = (
@@ -344,6 +357,7 @@ _RULES = (
     pool_depth_alone,
     mix_channels_before_moving,
     work_on_planes,
+    choose_among_planes,
     pool_rows_then_columns,
     reshape_after_pointwise,
     read_heads_in_place,
