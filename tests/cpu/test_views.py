@@ -204,3 +204,14 @@ def test_classes_of_an_enlarged_image_are_chosen_among_planes(kind, target):
     graph = g.build(g.arg_reduce("max", g.apply(Resize((6, 34)), x, out=x.encoding), 3))
     assert lower(graph, Machine(target)).steps[0].name == "transpose"
     check(graph, case.arrays, target)
+
+
+@pytest.mark.parametrize("target", list(every_target(["avx2", "avx512-vnni"])))
+@pytest.mark.parametrize("side", [(2, 1, 1, 3), (1, 5, 1, 3), (1, 1, 7, 3), (2, 5, 7, 1), (2, 1, 7, 1)])
+@pytest.mark.parametrize("is_matrix", [False, True])
+def test_a_feed_follows_broadcasts_across_short_rows(is_matrix, side, target):
+    case = Case(0)
+    case.kind, case.is_quantized, case.is_dynamic = "float32", False, False
+    x = case.g.mul(case.input((2, 5, 7, 3)), case.input(side))
+    y = case.g.matmul(x, *case.weights(x, (3, 8), axis=1)) if is_matrix else same_size(case, x, 8, taps=1)
+    check(case.g.build(y), case.arrays, target)

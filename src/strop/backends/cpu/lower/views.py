@@ -159,12 +159,7 @@ class _Planner:
             self.note_stored(group)
             return
         geometry, x = geometry_of(node), node.inputs[0]
-        is_image = not geometry.is_matrix and x.shape == (
-            geometry.images,
-            geometry.y.size,
-            geometry.x.size,
-            x.shape[-1],
-        )
+        is_image = not geometry.is_matrix and x.shape[1:-1] == (geometry.y.size, geometry.x.size)
         self.uses[x].append(_Use.IMAGE if is_image else _Use.ROWS)
         for value in group.side_inputs:
             self.uses[value].append(_Use.SIDE if value.shape == group.output.shape else _Use.STORED)

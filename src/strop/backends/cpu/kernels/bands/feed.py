@@ -12,6 +12,7 @@ from strop.graph import Node, Op, Value
 from strop.graph.dims import typical
 from strop.ops.elementwise import Elementwise
 from strop.plan.fusion import Group
+from strop.plan.tails import broadcast_runs
 
 # So many vectors of 32 bits fill one of bytes.
 _BATCH = 4
@@ -52,11 +53,16 @@ class Feed(Stage):
         elements = rows * typical(self.geometry.x.size) * self.geometry.channels
         return elements / self.target.lanes() * (0.5 + 0.5 * len(self.group.tail))
 
+    def _is_even(self) -> bool:
+        """Whether each input goes on from one row to the next as it does from pixel to pixel."""
+        shape, first = self.group.output.shape, 0 if self.geometry.is_matrix else 1
+        return all(len(broadcast_runs(x, shape, first, len(shape) - 1)) <= 1 for x in self.group.side_inputs)
+
     def emit(self, k: Kernel, source: Plane, sink: Sink, top: Index, bottom: Index, share: Share) -> None:
         if self.group.head is None and main_input(self.group, self.views) is None:
             # Short rows that follow each other without a gap are taken as one.
             is_short = typical(self.geometry.x.size) * self.geometry.channels < 16 * self.target.lanes()
-            is_joined = sink.plane.is_dense and is_short
+            is_joined = sink.plane.is_dense and is_short and self._is_even()
             for y in [top] if is_joined else k.range(top, bottom):
                 width = (bottom - top if is_joined else 1) * k.size(self.geometry.x.size)
                 _Row(k, sink, y, None).emit(width)
