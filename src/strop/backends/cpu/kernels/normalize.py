@@ -64,6 +64,8 @@ def _statistics(lines: Lines, op: Softmax | Normalize, powers: Pointer | None = 
         term = exp_of_negative(k.math, _scaled(lines.real(stored), op) - top)
         if powers is not None:
             (powers + at).store(term)
+        if isinstance(lines, SeveralLines):  # The next lines arrive while this pass computes.
+            (lines.source + lines.count * lines.length + at).prefetch()
         return term
 
     tops = lines.fold(lambda x, _: _scaled(lines.real(x), op), k.max, k.full(-math.inf, np.float32))
@@ -173,7 +175,7 @@ def _line_by_line(group: Group, op: Softmax | Normalize, axis: int, machine: Mac
             line = lines.line(row)
             shift, factor = ((numbers + row).load().splat(lanes) for numbers in statistics)
             for at, vectors in spans(k, k.size(length), lanes, unroll):
-                for offset in range(0, len(vectors) * lanes, CACHE_LINE // x.dtype.itemsize):
+                for offset in range(0, 0 if is_softmax else len(vectors) * lanes, CACHE_LINE // x.dtype.itemsize):
                     (line.source + together * k.size(length) + at + offset).prefetch()
                 results = [
                     _finished(k.math, op, line.real((line.source + at + offset).load(lanes, size)), shift, factor)
