@@ -248,3 +248,13 @@ def test_a_wide_depthwise_layer_stays_inside_its_window():
     w = case.g.constant(np.ones((4096, 5, 5, 1), np.int8), quantization=Quantization(0.01))
     graph = case.g.build(case.g.conv(x, w, groups=4096, padding="same", out=case.encoding()))
     check(graph, case.arrays, "neon-dot")
+
+
+@pytest.mark.parametrize("target", list(every_target(["avx2", "avx512-vnni"])))
+@pytest.mark.parametrize("channels", [1, 16])
+def test_a_column_is_padded_sideways_for_the_next_layer(channels, target):
+    case = Case(0)
+    case.kind, case.is_quantized, case.is_dynamic = "float32", False, False
+    g, x = case.g, case.input((1, 9, 1, channels))
+    x = g.conv(x, *case.weights(x, (channels, 3, 1, 1)), groups=channels, padding="same")
+    check(g.build(g.conv(x, *case.weights(x, (3, 3, 3, channels)), padding="same")), case.arrays, target)

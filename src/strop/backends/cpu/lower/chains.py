@@ -25,7 +25,9 @@ Chain = tuple[list[Stage], Schedule]
 def _can_follow(producer: Stage, consumer: Stage) -> bool:
     given, taken = producer.geometry, consumer.geometry
     is_same_image = (given.images, given.y.outputs, given.x.outputs) == (taken.images, taken.y.size, taken.x.size)
-    return is_same_image and not producer.ends_chain
+    # A stage that runs down a single column writes its pixels side by side, with no room for padding between them.
+    leaves_gaps = given.x.is_single and consumer.padded_width != 1
+    return is_same_image and not (producer.ends_chain or leaves_gaps)
 
 
 def _best_chains(stages: Sequence[Stage], views: Views, exposed: Collection[Value], machine: Machine) -> list[Chain]:
