@@ -14,6 +14,7 @@ from strop.graph.verify import verify
 from strop.ops.control import Control
 from strop.ops.sizes import BindSizes
 from strop.passes import optimize
+from strop.passes.idle import drop_idle_channels
 from strop.runtime.assignment import Choice, check_all_taken, choose, expand_declined
 from strop.runtime.compiled import Compiled, Settings
 from strop.runtime.partition import partition
@@ -21,12 +22,18 @@ from strop.runtime.pipeline import Driven, Pipeline, Sizer, Stage, Subgraph, Wat
 from strop.runtime.registry import create_backends
 
 
-def prepare(graph: Graph, backends: Sequence[Backend], precision: str) -> Graph:
-    """A verified and optimized copy of the graph, in which declined composites have been expanded."""
+def prepare(graph: Graph, backends: Sequence[Backend], precision: str, *, is_watched: bool = False) -> Graph:
+    """A verified and optimized copy of the graph, in which declined composites have been expanded.
+
+    If its inner tensors will be watched, they keep all their channels.
+    """
     with recording() as assumed:
         verify(graph)
     check_total(weights_bytes(graph), "the model's weights")  # Before any pass writes them out.
-    prepared = expand_declined(optimize(graph, precision=precision).copy(), backends)
+    optimized = optimize(graph, precision=precision).copy()
+    if not is_watched:
+        drop_idle_channels(optimized)
+    prepared = expand_declined(optimized, backends)
     check_total(weights_bytes(prepared) + Footprint.of(prepared).peak({}), "the model's tensors")
     inner = {condition for node in graph.walk() for sub in node.op.subgraphs for condition in sub.conditions}
     conditions = [*prepared.conditions, *(condition for condition in assumed if condition not in inner)]
@@ -39,7 +46,7 @@ def compile_graph(graph: Graph, settings: Settings) -> Compiled:
     executable = None
     steps: list[Step] = []
     if not graph.is_deferred:
-        original, graph = graph, prepare(graph, backends, options.precision)
+        original, graph = graph, prepare(graph, backends, options.precision, is_watched=settings.debug is not None)
         check_all_taken(graph, backends)
         executable, steps = _compile(graph, backends, settings.debug)
         graph = replace(graph, metadata=original.metadata, specialize_on=original.specialize_on)
