@@ -49,15 +49,17 @@ class Sparse:
             case 1:
                 return g.add(x, self.conv(g.relu(self.conv(x, 48, 3)), channels), out=self.out())
             case 2:
-                return g.mul(x, self.conv(g.reduce("mean", x, (1, 2), keepdims=True), channels), out=self.out())
+                return g.mul(
+                    x, self.conv(g.reduce("mean", x, (1, 2), keepdims=True, out=self.out()), channels), out=self.out()
+                )
             case 3:
-                return g.pool("max", x, 3, padding="same")
+                return g.pool("max", x, 3, padding="same", out=self.out())
             case 4:
                 shifts = self.rng.integers(-1, 2, channels)
                 shift = g.constant(shifts, np.int8, Quantization(0.5)) if self.is_quantized else shifts.astype("f")
                 return g.add(x, shift, out=self.out())
             case 5:
-                return g.softmax(x)
+                return g.softmax(x, out=self.out())
         return g.relu(self.conv(x, int(self.rng.choice([20, 64, 70]))))
 
 

@@ -1,6 +1,6 @@
 """Dropping the channels that no result depends on.
 
-Training with weight decay, and pruning, leave channels whose weights are all zero. Such a channel is idle if every layer
+Training with weight decay, and pruning, leave channels whose weights are all zero. A channel is idle if every layer
 that mixes channels either gives it no weight or finds it zero. It then goes from all the tensors that carry it.
 """
 
@@ -77,7 +77,7 @@ def _links(node: Node) -> Array:
     """[output channels, input channels of a group]: whether any weight joins the two."""
     w = node.inputs[1]
     is_used = np.asarray(w.constant != (w.quantization.spread(w.rank)[1].astype(w.dtype) if w.quantization else 0))
-    return is_used.T if isinstance(node.op, MatMul) else is_used.any(tuple(range(1, w.rank - 1)))
+    return is_used.T if isinstance(node.op, MatMul) else np.asarray(is_used.any(tuple(range(1, w.rank - 1))))
 
 
 def _without_data(node: Node) -> Array:
