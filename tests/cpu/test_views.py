@@ -168,7 +168,7 @@ def test_channels_first_results_are_enlarged_plane_by_plane(seed, target):
 def test_channels_first_pool_needs_no_transposition(is_dynamic, function, target):
     case = Case(0)
     case.kind, case.is_quantized, case.is_dynamic = "float32", False, is_dynamic
-    g, x = case.g, case.input((2, 3, 6, 150), symbolic=1)
+    g, x = case.g, case.input((2, 3, 6, 68 if target.vector_bytes == 64 else 35), symbolic=1)
     graph = g.build(g.move_axis(g.pool(function, g.move_axis(x, 1, -1), (3, 3), padding="same"), -1, 1))
     assert [step.name for step in lower(graph, Machine(target)).steps] == [f"{function} pool"]
     check(graph, case.arrays, target)

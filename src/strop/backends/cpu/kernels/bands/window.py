@@ -118,7 +118,12 @@ class WindowStage(Stage):
             strips = ceil_div(extent, self.longest_strip * pixels)
             length = min(ceil_div(extent, strips * pixels), extent // pixels)
             size = length * pixels
-            if -extent % size <= extent // 8 or pixels > 1:  # The last strip starts early, and repeats a few outputs.
+            if pixels > 1 and -extent % size > extent // 4:  # Then a shorter strip ends the row.
+                for first in k.range(start, stop - extent % size, size):
+                    yield first, length, pixels
+                last = ceil_div(extent % size, pixels)
+                yield stop - last * pixels, last, pixels
+            elif -extent % size <= extent // 8 or pixels > 1:  # The last strip starts early, and repeats a few outputs.
                 for first in k.range(start, stop, size):
                     yield k.min(first, stop - size) if extent % size else first, length, pixels
             else:
