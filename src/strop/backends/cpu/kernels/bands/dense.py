@@ -290,6 +290,9 @@ class _Band:
         windows = [pixel.window + panels[0].input_channel for pixel in pixels]
         self._run_windows(tile, sums, windows, [panel.weights + at * tile.depth for panel, at in vectors], upcoming)
         self._add_outliers(tile, sums, windows, panels)
+        if tile.fold > 1 and self._is_one_run(pixels, len(vectors) * width):
+            self._store_run(unfold(k, tile, sums), pixels)
+            return
         if tile.fold > 1:
             totals = [rows.part(at, width) for rows in unfold(k, tile, sums) for at in range(0, tile.lanes, width)]
             sums = [total + start for total, start in zip(totals, starts(), strict=False)]
@@ -302,4 +305,22 @@ class _Band:
             for pixel in pixels
             for panel, at in vectors
         ]
+        self.sink.store(results, places, in_steps=arithmetic.multiplier is not None, bound=arithmetic.bound)
+
+    def _is_one_run(self, pixels: Sequence[Pixel], columns: int) -> bool:
+        """Whether a tile's results are neighbours in memory, from the first to the last."""
+        is_whole = self.sink.is_flat and columns == self.stage.geometry.output_channels and self.row_terms is None
+        return is_whole and all(pixel.target == pixels[0].target + at * columns for at, pixel in enumerate(pixels))
+
+    def _store_run(self, sums: Sequence[Var], pixels: Sequence[Pixel]) -> None:
+        """Finish whole vectors, each of which may span several pixels."""
+        arithmetic, lanes, columns = self.stage.arithmetic, sums[0].lanes, self.stage.columns
+        repeated = per_array(lambda values: self.k.weights(np.resize(values, columns + lanes)))
+        fetches = [per_array(lambda values, at=at: (repeated(values) + at).load(lanes)) for at in range(columns)]
+        results, places = [], []
+        for at, total in zip(range(0, len(pixels) * columns, lanes), sums, strict=True):
+            fetch = fetches[at % columns]
+            results.append(arithmetic.finish(total + fetch(arithmetic.bias), fetch))
+            place = self.sink.place(self.top, pixels[0].number, 0, min(lanes, len(pixels) * columns - at), offset=at)
+            places.append(replace(place, address=pixels[0].target + at))
         self.sink.store(results, places, in_steps=arithmetic.multiplier is not None, bound=arithmetic.bound)

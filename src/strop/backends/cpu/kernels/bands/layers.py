@@ -49,10 +49,13 @@ def stage_of(group: Group, target: Target) -> Stage:
         arithmetic, memory = stage.cycles(typical(geometry.y.outputs)), stage.weight_bytes / _MEMORY_RATE
         return max(arithmetic, memory) + 0.3 * min(arithmetic, memory)
 
-    options: list[Stage] = [Dense(group, geometry, products, target, dots_for(products, target))]
+    direct = Dense(group, geometry, products, target, dots_for(products, target))
+    options: list[Stage] = [direct]
     is_plain_bytes = (
         products.is_integer and products.data.dtype.itemsize == 1 and geometry.channels == products.weights.shape[-1]
     )
+    if direct.arithmetic.weight_zero:  # With few columns, wider operands may cost less than row sums.
+        options.append(Dense(group, geometry, products, target, target.integer_dots[1:]))
     # These instructions work on whole vectors of columns, so there must be enough of them.
     if is_plain_bytes and geometry.output_channels > target.lanes() // 2:
         options += [
