@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from strop.backends.cpu.emit import Index, Pointer, Var
+from strop.backends.cpu.kernels.accumulate import accumulate, unfold
 from strop.backends.cpu.kernels.codes import widen_half
 from strop.backends.cpu.kernels.epilogue import Epilogue, Place
 from strop.backends.cpu.kernels.kernel import Kernel, Machine
 from strop.backends.cpu.kernels.operands import Matrices, as_operand
 from strop.backends.cpu.kernels.shuffles import columns_of
-from strop.backends.cpu.kernels.tile import CACHE_LINE, Tile, accumulate, choose_fold, choose_tile, unfold
+from strop.backends.cpu.kernels.tile import CACHE_LINE, Tile, choose_fold, choose_tile
 from strop.backends.cpu.targets import Dot, Target
 from strop.backends.cpu.targets.target import FLOAT32_DOT, FLOAT64_DOT
 from strop.graph import FLOAT32, Dim, Expr, Node, TensorType, Value

@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 
 from strop.backends.cpu.emit import Index, Pointer, Var
+from strop.backends.cpu.kernels.accumulate import accumulate
 from strop.backends.cpu.kernels.codes import load_real
 from strop.backends.cpu.kernels.epilogue import Epilogue, Place
 from strop.backends.cpu.kernels.kernel import Family, Kernel, Machine, declines_but_float32
 from strop.backends.cpu.kernels.rows import Row, RowMath, Spot, StoredRow, combined, stored_row
 from strop.backends.cpu.kernels.sweep import spans
-from strop.backends.cpu.kernels.tile import Tile, accumulate, pack_panels
+from strop.backends.cpu.kernels.tile import Tile, pack_panels
 from strop.backends.cpu.targets import Dot, Target
 from strop.backends.cpu.targets.target import FLOAT32_DOT
 from strop.graph import Array, Node, TensorType, Value

@@ -12,6 +12,7 @@ import numpy as np
 
 from strop.backends.cpu.emit import Index, Pointer, Var
 from strop.backends.cpu.emit.transcendental import exp_of_negative
+from strop.backends.cpu.kernels.accumulate import accumulate
 from strop.backends.cpu.kernels.attention.problem import LOWEST, Heads, Problem
 from strop.backends.cpu.kernels.codes import load_real, to_real
 from strop.backends.cpu.kernels.epilogue import Epilogue, Place
@@ -19,7 +20,7 @@ from strop.backends.cpu.kernels.kernel import Kernel
 from strop.backends.cpu.kernels.operands import as_operand
 from strop.backends.cpu.kernels.shuffles import interleaved, load_transposed
 from strop.backends.cpu.kernels.sweep import offset_of, spans, unravel
-from strop.backends.cpu.kernels.tile import CACHE_LINE, Tile, accumulate
+from strop.backends.cpu.kernels.tile import CACHE_LINE, Tile
 from strop.backends.cpu.targets import Dot, Target
 from strop.backends.cpu.targets.target import FLOAT32_DOT
 from strop.graph import Dim, Encoding, Shape

@@ -7,22 +7,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from strop.backends.cpu.emit import Index, Pointer, Var
+from strop.backends.cpu.kernels.accumulate import Upcoming, accumulate, unfold
 from strop.backends.cpu.kernels.bands.arithmetic import Products, choose_arithmetic, per_array
 from strop.backends.cpu.kernels.bands.halves import halved
 from strop.backends.cpu.kernels.bands.outliers import Outliers, split_outliers
 from strop.backends.cpu.kernels.bands.pixels import Pixel, PixelWalk
 from strop.backends.cpu.kernels.bands.stage import Geometry, Plane, Share, Sink, Stage
 from strop.backends.cpu.kernels.kernel import Kernel
-from strop.backends.cpu.kernels.tile import (
-    Tile,
-    Upcoming,
-    accumulate,
-    choose_fold,
-    choose_tile,
-    pack_panels,
-    tile_cycles,
-    unfold,
-)
+from strop.backends.cpu.kernels.tile import Tile, choose_fold, choose_tile, pack_panels, tile_cycles
 from strop.backends.cpu.targets import Dot, Target
 from strop.backends.cpu.targets.target import FLOAT32_DOT
 from strop.graph import Array, Dim, Expr

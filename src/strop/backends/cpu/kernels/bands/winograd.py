@@ -3,27 +3,19 @@
 For quantized layers the transforms are integer ones, so the sums are exactly those of direct convolution.
 """
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from strop.backends.cpu.emit import Index, Pointer, Var
+from strop.backends.cpu.kernels.accumulate import Upcoming, accumulate
 from strop.backends.cpu.kernels.bands.arithmetic import Products, choose_arithmetic, per_array
 from strop.backends.cpu.kernels.bands.stage import Axis, Geometry, Plane, Share, Sink, Stage
 from strop.backends.cpu.kernels.bands.winograd_matrices import MOST_POSITIONS, Transform, transform
+from strop.backends.cpu.kernels.bands.winograd_transforms import apply_data, apply_output, transform_tile
 from strop.backends.cpu.kernels.kernel import Kernel
-from strop.backends.cpu.kernels.tile import (
-    CACHE_LINE,
-    Tile,
-    Upcoming,
-    accumulate,
-    block_steps,
-    choose_tile,
-    pack_panels,
-    tile_cycles,
-)
+from strop.backends.cpu.kernels.tile import CACHE_LINE, Tile, choose_tile, pack_panels, tile_cycles
 from strop.backends.cpu.targets import Target
 from strop.graph import Array, Dim
 from strop.graph.dims import ceil_div, typical
@@ -34,71 +26,9 @@ _SHORT_SUM = 64
 _MOST_TAPS = 16
 
 
-def _combine(k: Kernel, factors: Sequence[float], terms: Sequence[Var]) -> Var:
-    pairs = sorted(((f, term) for f, term in zip(factors, terms, strict=True) if f), key=lambda pair: pair[0] != 1)
-    total = pairs[0][1] if pairs[0][0] == 1 else pairs[0][1] * pairs[0][0]
-    for factor, term in pairs[1:]:
-        if abs(factor) == 1:
-            total = total + term if factor > 0 else total - term
-        else:
-            total = k.fma(term, factor, total) if term.is_float else total + term * factor
-    return total
-
-
-def _apply_data(k: Kernel, matrix: Array, terms: Sequence[Var]) -> list[Var]:
-    """Rows for the points p and -p share their even and odd halves."""
-    results: list[Var] = []
-    while len(results) < len(matrix):
-        row, following = matrix[len(results)], matrix[(len(results) + 1) % len(matrix)]
-        if np.count_nonzero(row) > 2 and np.array_equal(abs(row), abs(following)):
-            same, opposite = (_combine(k, (row * (row == sign * following)).tolist(), terms) for sign in (1, -1))
-            results += [same + opposite, same - opposite]
-        else:
-            results.append(_combine(k, row.tolist(), terms))
-    return results
-
-
-def _apply_output(k: Kernel, matrix: Array, terms: Sequence[Var]) -> list[Var]:
-    """Columns for the points p and -p enter each row as their sum or their difference."""
-    pairs = np.flatnonzero((abs(matrix[:, :-1]) == abs(matrix[:, 1:])).all(0) & matrix[:, 1:].all(0))
-    results = []
-    for row in matrix.tolist():
-        merged = list(terms)
-        for at in pairs.tolist():
-            merged[at] = terms[at] + terms[at + 1] if row[at] == row[at + 1] else terms[at] - terms[at + 1]
-            row[at + 1] = 0
-        results.append(_combine(k, row, merged))
-    return results
-
-
-def _transform(
-    k: Kernel,
-    apply: Callable[[Kernel, Array, Sequence[Var]], list[Var]],
-    matrices: tuple[Array, Array],
-    source: Pointer,
-    steps: tuple[Index, Index],
-    lanes: int,
-) -> Iterator[tuple[Index, list[Var]]]:
-    """The rows of `down @ tile @ across.T` for a tile of vectors, last first, each with its number."""
-    down, across = matrices
-    rows, columns = len(down), across.shape[1]
-
-    def half_done(column: Index) -> list[Var]:
-        start = source + column * steps[1]
-        return apply(k, down, [(start + at * steps[0]).load(lanes) for at in range(down.shape[1])])
-
-    if columns == 1 or rows * columns <= k.target.registers - 8:
-        halves = [half_done(column) for column in range(columns)]
-        for row in reversed(range(rows)):
-            yield row, apply(k, across, [half[row] for half in halves])
-        return
-    held = k.local(source.dtype, rows * columns * lanes)
-    for column in k.range(columns):
-        for at, value in enumerate(half_done(column)):
-            (held + column * lanes + at * columns * lanes).store(value)
-    for turn in k.range(rows):
-        line = held + (rows - 1 - turn) * (columns * lanes)
-        yield rows - 1 - turn, apply(k, across, [(line + at * lanes).load(lanes) for at in range(columns)])
+def _even_part(steps: int, most: int) -> int:
+    """The longest that divides `steps` and is no longer than `most`; all of them if it would be short."""
+    return next((part for part in range(min(most, steps), most // 3, -1) if steps % part == 0), steps)
 
 
 def _tiles_along(axis: Axis, along: Transform, outputs: Dim) -> Dim:
@@ -239,7 +169,7 @@ class Winograd(Stage):
             corner = source.at(row * y.stride, column * x.stride) + channel
             target = inputs.at(0, number) + channel
             steps = y.dilation * source.pitch, x.dilation * source.channels
-            for line, values in _transform(k, _apply_data, (down.data, across.data), corner, steps, lanes):
+            for line, values in transform_tile(k, apply_data, (down.data, across.data), corner, steps, lanes):
                 for at, value in enumerate(values):
                     (target + line * (across.positions * inputs.pitch) + at * inputs.pitch).store(value)
 
@@ -247,42 +177,34 @@ class Winograd(Stage):
         self, k: Kernel, inputs: "_Matrices", sums: "_Matrices", tiles: Index, first: Index, last: Index
     ) -> None:
         tile = self.tile
-        panels, steps = (
-            ceil_div(self.geometry.output_channels, tile.columns),
-            ceil_div(self.run_length, tile.depth),
-        )
+        panels, steps = ceil_div(self.geometry.output_channels, tile.columns), ceil_div(self.run_length, tile.depth)
         weights = k.packed(tile.dot.weights, self.positions * panels * steps * tile.step_elements, self._packed_weights)
         # Short sums round less, which the output transform would magnify, and their weights stay in the nearest cache.
-        block = block_steps(tile, steps, _SHORT_SUM)
-        length, blocks = min(block * tile.depth, self.run_length), steps // block
+        block = _even_part(steps, _SHORT_SUM)
+        length, blocks, size = min(block * tile.depth, self.run_length), steps // block, block * tile.step_elements
         for position in k.range(self.positions):
             for index in k.range(first, last):
                 for part in k.range(blocks):
-                    start = weights + ((position * panels + index) * blocks + part) * (block * tile.step_elements)
-                    is_last = index * blocks + part + 1 == last * blocks
-                    following = start + k.select(is_last, (panels - last + first) * blocks + 1, 1) * (
-                        block * tile.step_elements
-                    )
+                    start = weights + ((position * panels + index) * blocks + part) * size
+                    skipped = k.select(index * blocks + part + 1 == last * blocks, (panels - last + first) * blocks, 0)
                     vectors = [start + at * tile.lanes * tile.depth for at in range(tile.vectors)]
                     for at in k.range((tiles + tile.rows - 1) // tile.rows):
                         corner = inputs.at(position, at * tile.rows) + part * length
                         rows = [corner + row * inputs.width for row in range(tile.rows)]
-                        corner = sums.at(position, at * tile.rows) + index * tile.columns
-                        slots = itertools.product(range(tile.rows), range(tile.vectors))
-                        targets = [corner + a * sums.width + b * tile.lanes for a, b in slots]
-                        totals = [k.full(0, tile.dot.sums, tile.lanes)] * len(targets)
-                        upcoming = Upcoming.part(k, following, tile, block, at, self.passes)
-                        accumulate(
-                            k, tile, totals, rows, vectors, length, may_overread=self.is_integer, upcoming=upcoming
-                        )
-                        if blocks > 1:
-                            with k.when(part > 0, totals):
-                                totals[:] = [
-                                    total + target.load(tile.lanes)
-                                    for total, target in zip(totals, targets, strict=True)
-                                ]
-                        for total, target in zip(totals, targets, strict=True):
-                            target.store(total)
+                        totals = [k.full(0, tile.dot.sums, tile.lanes)] * (tile.rows * tile.vectors)
+                        ahead = Upcoming.part(k, start + (skipped + 1) * size, tile, block, at, self.passes)
+                        accumulate(k, tile, totals, rows, vectors, length, may_overread=self.is_integer, upcoming=ahead)
+                        self._put(k, totals, sums.at(position, at * tile.rows) + index * tile.columns, sums.width, part)
+
+    def _put(self, k: Kernel, totals: list[Var], corner: Pointer, pitch: int, part: Index) -> None:
+        """Store a register tile, added to what any earlier parts of its sums left."""
+        tile = self.tile
+        targets = [corner + row * pitch + at * tile.lanes for row in range(tile.rows) for at in range(tile.vectors)]
+        if isinstance(part, Var):
+            with k.when(part > 0, totals):
+                totals[:] = [total + target.load(tile.lanes) for total, target in zip(totals, targets, strict=True)]
+        for total, target in zip(totals, targets, strict=True):
+            target.store(total)
 
     def _finish(
         self,
@@ -311,7 +233,7 @@ class Winograd(Stage):
         def store(channel: Index, count: int) -> None:
             fetch = per_array(lambda values: (table(values) + channel).load(lanes))
             corner, steps = sums.at(0, number) + channel, (across.positions * sums.pitch, sums.pitch)
-            for line, values in _transform(k, _apply_output, (down.output, across.output), corner, steps, lanes):
+            for line, values in transform_tile(k, apply_output, (down.output, across.output), corner, steps, lanes):
                 if scale > 1:  # The sums wrapped, but an odd factor has an inverse modulo 2**32.
                     values = [value * pow(scale // power, -1, 2**32) >> power.bit_length() - 1 for value in values]
                 results = [arithmetic.finish(value + fetch(arithmetic.bias), fetch) for value in values]
