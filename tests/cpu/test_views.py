@@ -215,3 +215,12 @@ def test_a_feed_follows_broadcasts_across_short_rows(is_matrix, side, target):
     x = case.g.mul(case.input((2, 5, 7, 3)), case.input(side))
     y = case.g.matmul(x, *case.weights(x, (3, 8), axis=1)) if is_matrix else same_size(case, x, 8, taps=1)
     check(case.g.build(y), case.arrays, target)
+
+
+def test_a_narrow_head_runs_before_a_transposition_of_an_input():
+    case = Case(0)
+    case.kind, case.is_quantized, case.is_dynamic = "float32", False, False
+    graph = case.g.build(same_size(case, case.g.transpose(case.input((2, 5, 4, 16)), (0, 2, 1, 3)), 2, taps=1))
+    target = next(every_target(["avx2"])).values[0]
+    assert lower(graph, Machine(target)).steps[0].name == "product"
+    check(graph, case.arrays, target)

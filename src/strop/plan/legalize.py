@@ -26,6 +26,7 @@ _MOST_UNROLLED = 2**12
 _MOST_PHASE_WEIGHTS = 2**22
 # Shorter rows of single elements would not fill vectors.
 _NARROWEST_PLANE = 32
+_MOST_GROUPED_PIXELS = 16
 
 
 def _is_fixed(node: Node) -> bool:
@@ -303,11 +304,16 @@ def mix_channels_before_moving(g: Rewriter, node: Any) -> Value | None:
     if inner.shape[-1] != x.shape[-1]:
         return None
     (source,) = moved.inputs
-    pixels = g.reshape(
-        g.repeat(activation, source) if activation else source,
-        (1, *[1] * (x.rank - 3), product(source.shape[:-1]), x.shape[-1]),
-    )
-    mixed = g.reshape(g.repeat(node, pixels, w, *bias), (*source.shape[:-1], w.shape[0]))
+    whole = unshaped(source)
+    # Where each pixel of the layer before holds a few of these, taking them as groups lets the two run together.
+    groups, rest = divmod(int(whole.shape[-1]), int(w.shape[-1])) if made_by(whole, Conv) else (0, 0)
+    if rest or whole.rank != x.rank or not 1 <= groups <= _MOST_GROUPED_PIXELS:
+        whole, groups = g.reshape(source, (*[1] * (x.rank - 2), product(source.shape[:-1]), x.shape[-1])), 1
+    channels = np.tile(np.arange(w.shape[0]), groups)
+    others = [rearranged(g, each, each.constant[channels], channels) for each in (w, *bias)]
+    whole = g.repeat(activation, whole) if activation else whole
+    mixed = g.apply(replace(op, groups=groups), whole, *others, out=node.output.encoding)
+    mixed = g.reshape(mixed, (*source.shape[:-1], w.shape[0]))
     return g.reshape(g.apply(moved.op, mixed), node.output.shape)
 
 
