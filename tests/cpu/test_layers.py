@@ -84,6 +84,25 @@ def test_result_is_the_same_for_any_thread_count(kind):
     assert results[0].tobytes() == results[1].tobytes() == results[2].tobytes()
 
 
+def test_winograd_weights_are_the_same_for_any_tile():
+    """Threads get smaller bands, and with those other tiles."""
+    case, target = Case(0), TARGETS["avx2"]
+    case.kind, case.is_quantized = "float32", False
+    x = case.input((1, 14, 14, 96))
+    node = case.g.conv(x, *case.weights(x, (96, 3, 3, 96))).producer
+    for stage in winograd_stages(Group(node), geometry_of(node), products_of(node), target):
+        found = set()
+        for vectors in (1, 2, 3):
+            stage.tile = replace(stage.tile, vectors=vectors)
+            found.add(
+                stage._packed_weights()
+                .reshape(stage.positions, 12 // vectors, -1, 8 * vectors)
+                .swapaxes(1, 2)
+                .tobytes()
+            )
+        assert len(found) == 1
+
+
 @given(
     st.integers(0, 2**32 - 1),
     st.sampled_from([*TARGETS["avx2"].product_dots, *TARGETS["neon"].product_dots]),
@@ -115,7 +134,16 @@ def test_integer_winograd_is_exact(sizes, stride):
 @pytest.mark.parametrize("kind", ["float32", "int8"])
 @pytest.mark.parametrize(
     ("window", "strides", "channels"),
-    [((3, 3), 2, 17), ((7, 7), 2, 3), ((5, 3), (1, 2), 16), ((3, 1), (2, 3), 130), ((1, 5), 3, 16), ((11,), 1, 20)],
+    [
+        ((3, 3), 2, 17),
+        ((7, 7), 2, 3),
+        ((5, 3), (1, 2), 16),
+        ((3, 1), (2, 3), 130),
+        ((1, 5), 3, 16),
+        ((11,), 1, 20),
+        ((3, 3), (3, 1), 16),
+        ((3, 4), (1, 4), 16),
+    ],
 )
 def test_every_winograd_form(monkeypatch, kind, window, strides, channels):
     """The cost model picks few of them at sizes this small."""

@@ -130,11 +130,15 @@ class Winograd(Stage):
         return self._batches(rows)[1] * self._tile_bytes
 
     def _packed_weights(self) -> Array:
-        weights = self.arithmetic.weights
+        """Panels are cut last: their width depends on the thread count, and how BLAS rounds an element on its place."""
+        weights, tile = self.arithmetic.weights, self.tile
         both = np.kron(self.down.weights, self.across.weights).astype(np.float32)  # Exact for the integers here.
-        columns, channels = len(weights), weights.shape[-1]
-        taps = pack_panels(self.tile, np.moveaxis(weights.reshape(columns, -1, 1, channels), 1, 0))
-        return both @ taps.astype(np.float32).reshape(len(taps), -1)
+        whole = replace(tile, vectors=ceil_div(len(weights), tile.lanes))
+        taps = pack_panels(whole, np.moveaxis(weights.reshape(len(weights), -1, 1, self.run_length), 1, 0))
+        steps = (both @ taps.astype(np.float32).reshape(len(taps), -1)).reshape(len(both), -1, whole.step_elements)
+        if spare := -whole.step_elements % tile.step_elements:
+            steps = np.pad(steps, [(0, 0), (0, 0), (0, spare)])
+        return steps.reshape(*steps.shape[:2], -1, tile.step_elements).swapaxes(1, 2)
 
     def emit(self, k: Kernel, source: Plane, sink: Sink, top: Index, bottom: Index, share: Share) -> None:
         geometry, tile, dot = self.geometry, self.tile, self.arithmetic.dot

@@ -35,11 +35,14 @@ def apply_data(k: Kernel, matrix: Array, terms: Sequence[Var]) -> list[Var]:
 
 def apply_output(k: Kernel, matrix: Array, terms: Sequence[Var]) -> list[Var]:
     """Columns for the points p and -p enter each row as their sum or their difference."""
-    pairs = np.flatnonzero((abs(matrix[:, :-1]) == abs(matrix[:, 1:])).all(0) & matrix[:, 1:].all(0))
+    pairs: list[int] = []
+    for at in range(matrix.shape[1] - 1):
+        if at - 1 not in pairs and matrix[:, at].all() and np.array_equal(abs(matrix[:, at]), abs(matrix[:, at + 1])):
+            pairs.append(at)
     results = []
     for row in matrix.tolist():
         merged = list(terms)
-        for at in pairs.tolist():
+        for at in pairs:
             merged[at] = terms[at] + terms[at + 1] if row[at] == row[at + 1] else terms[at] - terms[at + 1]
             row[at + 1] = 0
         results.append(_combine(k, row, merged))
