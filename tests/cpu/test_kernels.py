@@ -13,6 +13,7 @@ from strop.backends.protocol import Options
 from strop.graph import RunError
 from strop.ops import Builder
 from strop.ops.attention import attention
+from strop.ops.blocks import BlockProduct
 from strop.ops.control import If
 from strop.ops.indexing import GatherElements, ScatterND
 from strop.ops.quantize import quantize_dynamically
@@ -186,3 +187,13 @@ def test_threads_divide_a_large_cell_and_change_no_bit(op, batch):
         check(graph, arrays, target)
     for alone, shared in zip(*(compute(graph, arrays, target, threads) for threads in (1, 2)), strict=True):
         assert alone.tobytes() == shared.tobytes()
+
+
+@pytest.mark.parametrize("columns", [7, 33])
+def test_a_block_product_narrower_than_its_tile_takes_a_bias(columns):
+    rng, g = np.random.default_rng(0), Builder()
+    x, scales, zeros, bias = (
+        rng.standard_normal(shape, np.float32) for shape in [(3, 32), *[(columns, 1)] * 2, columns]
+    )
+    constants = map(g.constant, (rng.integers(0, 256, (columns, 1, 16), np.uint8), scales, zeros))
+    check(g.build(g.add(g.apply(BlockProduct(4), g.input("x", x.shape), *constants), bias)), [x], choose_target(None))

@@ -212,6 +212,8 @@ class Epilogue:
         if value in self.group.channel_ranges:
             return self._load_range(self.group.channel_ranges[value], place, lanes)
         columns, column, count = product(self.shape[self.axis :]), place.column, place.count
+        if isinstance(count, int) and not count:  # A tile's spare vector lies past the row's end.
+            return self.k.full(0, value.dtype, lanes)
         if isinstance(columns, int) and isinstance(column, int) and isinstance(count, int) and column + count > columns:
             source, varies = self.address(value, replace(place, column=0))
             moves = any(moves for _, moves in broadcast_runs(value, self.shape, 0, self.axis)[-1:])
