@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from strop.backends.cpu import lower
+from strop.backends.cpu.emit.doubles import DOUBLES
 from strop.backends.cpu.emit.transcendental import APPROXIMATIONS
 from strop.backends.cpu.targets import choose_target
 from strop.graph.evaluate import evaluate_graph
@@ -74,6 +75,16 @@ def test_approximations_keep_their_stated_bounds(target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
+def test_float64_functions_keep_their_stated_bound(target):
+    rng = np.random.default_rng(0)
+    wide = rng.choice([-1, 1], 20_000) * 10 ** rng.uniform(-307, 308, 20_000)
+    x = np.concatenate([SPECIAL, [709.7, 709.8, -707], _samples(rng, 4000) / 3.0, rng.uniform(-750, 750, 9000), wide])
+    for name, actual in zip(DOUBLES, compute(_graph(DOUBLES, [x]), [x], target), strict=True):
+        with np.errstate(all="ignore"):
+            np.testing.assert_allclose(actual, getattr(np, name)(x), rtol=4 * 2.0**-52, atol=4e-308, err_msg=name)
+
+
+@pytest.mark.parametrize("target", TARGETS)
 def test_saturating_functions_reach_their_limits_exactly(target):
     arrays = [np.array([-np.inf, -1e30, -20, 0, 20, 1e30, np.inf], np.float32)]
     for result in compute(_graph(("tanh", "erf"), arrays), arrays, target):
@@ -134,6 +145,6 @@ def test_casts_saturate(source, target):
         np.testing.assert_array_equal(actual, expected)
 
 
-def test_float64_transcendentals_are_left_to_another_backend():
-    (node,) = _graph(["exp"], [np.zeros(3)]).nodes
-    assert lower.declines(node, choose_target(None)) == "there is no kernel for exp of float64"
+def test_rarer_float64_functions_are_left_to_another_backend():
+    (node,) = _graph(["erf"], [np.zeros(3)]).nodes
+    assert lower.declines(node, choose_target(None)) == "there is no kernel for erf of float64"

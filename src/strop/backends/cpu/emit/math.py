@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from strop.backends.cpu.emit.doubles import DOUBLES
 from strop.backends.cpu.emit.emitter import Emitter
 from strop.backends.cpu.emit.transcendental import APPROXIMATIONS, gelu
 from strop.backends.cpu.emit.values import Var
 
 
 class VectorMath:
-    """Names that are not defined here, such as `exp`, are the float32 `APPROXIMATIONS`.
+    """Names that are not defined here, such as `exp`, are the float32 `APPROXIMATIONS` and the float64 `DOUBLES`.
 
     `rounds` says that the processor has instructions that round floats to whole numbers, and
     `keeps_nan` that its minimum and maximum give NaN if either operand is.
@@ -31,6 +32,8 @@ class VectorMath:
         return partial(self._approximate, name)
 
     def _approximate(self, name: str, *operands: Var) -> Var:
+        if operands[0].dtype == np.float64 and name in DOUBLES:
+            return DOUBLES[name](self, *operands)
         if operands[0].dtype != np.float32:
             raise NotImplementedError(f"there is no kernel for {name} of {operands[0].dtype}")
         return APPROXIMATIONS[name].emit(self, *self.k.alike(*operands))

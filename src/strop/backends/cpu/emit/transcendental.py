@@ -64,14 +64,14 @@ def _within_ulps(ulps: float) -> Callable[[Callable[..., Var]], Callable[..., Va
     return register
 
 
-def _polynomial(x: Var, coefficients: Sequence[float]) -> Var:
+def polynomial(x: Var, coefficients: Sequence[float]) -> Var:
     total = x.k.fma(x, coefficients[-1], coefficients[-2])
     for coefficient in coefficients[-3::-1]:
         total = x.k.fma(total, x, coefficient)
     return total
 
 
-def _clamped(m: VectorMath, x: Var, low: float, high: float) -> Var:
+def clamped(m: VectorMath, x: Var, low: float, high: float) -> Var:
     return m.minimum(m.maximum(x, low), high)
 
 
@@ -86,13 +86,13 @@ def _scaled_exp(x: Var, power: int) -> Var:
     shifted = k.fma(x, 1 / _LN2, shift)
     whole = shifted - shift
     rest = k.fma(whole, _LN2_HIGH - _LN2, k.fma(whole, -_LN2_HIGH, x))
-    return _polynomial(rest, [2 * term for term in _EXP]) * (shifted.view(np.int32) << 23).view(np.float32)
+    return polynomial(rest, [2 * term for term in _EXP]) * (shifted.view(np.int32) << 23).view(np.float32)
 
 
 @_within_ulps(3)
 def exp(m: VectorMath, x: Var) -> Var:
     """Results below 2e-38 may be zero."""
-    return _scaled_exp(_clamped(m, x, -87.5, 89), 0)
+    return _scaled_exp(clamped(m, x, -87.5, 89), 0)
 
 
 def exp_of_negative(m: VectorMath, x: Var, *, is_rough: bool = False) -> Var:
@@ -104,28 +104,28 @@ def exp_of_negative(m: VectorMath, x: Var, *, is_rough: bool = False) -> Var:
     shifted = m.k.fma(x, 1 / _LN2, shift)
     fraction = m.k.fma(x, 1 / _LN2, shift - shifted)
     terms = _ROUGH_EXP2 if is_rough else [term * _LN2**power for power, term in enumerate(_EXP)]
-    return _polynomial(fraction, terms) * (shifted.view(np.int32) << 23).view(np.float32)
+    return polynomial(fraction, terms) * (shifted.view(np.int32) << 23).view(np.float32)
 
 
-def _split(x: Var) -> tuple[Var, Var]:
+def split(x: Var) -> tuple[Var, Var]:
     """A factor between sqrt(1/2) and sqrt(2), and the power of two that makes it a positive `x`."""
-    bits = x.view(np.int32)
-    exponent = (bits - int(np.float32(math.sqrt(0.5)).view(np.int32))) >> 23
-    return (bits - (exponent << 23)).view(np.float32), exponent
+    bits, digits = x.view(f"i{x.dtype.itemsize}"), np.finfo(x.dtype).nmant
+    exponent = (bits - int(np.array(math.sqrt(0.5), x.dtype).view(bits.dtype))) >> digits
+    return (bits - (exponent << digits)).view(x.dtype), exponent
 
 
-def _log_at_edges(m: VectorMath, x: Var, inside: Var) -> Var:
+def log_at_edges(m: VectorMath, x: Var, inside: Var) -> Var:
     return m.where(x > 0, m.where(x < math.inf, inside, x), m.where(x == 0, m.full(x, -math.inf), math.nan))
 
 
 @_within_ulps(2)
 def log(m: VectorMath, x: Var) -> Var:
     # With s = f / (2 + f), log(1 + f) = 2 atanh(s) = f - s * (f - s^2 * p(s^2)).
-    factor, exponent = _split(x)
+    factor, exponent = split(x)
     f, power = factor - 1, exponent.to(np.float32)
     s = f / (factor + 1)
-    near_one = m.k.fma(s, m.k.fma(s * s, _polynomial(s * s, _LOG), -f), f)
-    return _log_at_edges(m, x, m.k.fma(power, _LN2_HIGH, m.k.fma(power, _LN2 - _LN2_HIGH, near_one)))
+    near_one = m.k.fma(s, m.k.fma(s * s, polynomial(s * s, _LOG), -f), f)
+    return log_at_edges(m, x, m.k.fma(power, _LN2_HIGH, m.k.fma(power, _LN2 - _LN2_HIGH, near_one)))
 
 
 @_within_ulps(3)
@@ -137,8 +137,8 @@ def log1p(m: VectorMath, x: Var) -> Var:
 
 def _saturating(m: VectorMath, x: Var, limit: float, numerator: Sequence[float], denominator: Sequence[float]) -> Var:
     """An odd rational function that has passed 1 at `limit`, so that its tails are exactly 1 and -1."""
-    x = _clamped(m, x, -limit, limit)
-    return _clamped(m, x * _polynomial(x * x, numerator) / _polynomial(x * x, denominator), -1, 1)
+    x = clamped(m, x, -limit, limit)
+    return clamped(m, x * polynomial(x * x, numerator) / polynomial(x * x, denominator), -1, 1)
 
 
 @_within_ulps(7)
@@ -154,7 +154,7 @@ def erf(m: VectorMath, x: Var) -> Var:
 def gelu(m: VectorMath, x: Var) -> Var:
     """Within `2e-6 * abs(x)`. The normal distribution's tail is a polynomial to the power of -16."""
     size = m.abs(m.minimum(x, 30))
-    power = _polynomial(size, _NORMAL_TAIL)
+    power = polynomial(size, _NORMAL_TAIL)
     for _ in range(4):
         power = power * power
     return m.maximum(x, 0) - size / power
@@ -185,8 +185,8 @@ def _quarter_turns(m: VectorMath, x: Var) -> tuple[Var, Var]:
 
 def _sine(m: VectorMath, angle: Var, quarters: Var) -> Var:
     square = angle * angle
-    odd = m.k.fma(angle * square, _polynomial(square, _SIN), angle)
-    size = m.where((quarters & 1) == 0, odd, _polynomial(square, _COS))
+    odd = m.k.fma(angle * square, polynomial(square, _SIN), angle)
+    size = m.where((quarters & 1) == 0, odd, polynomial(square, _COS))
     return (size.view(np.int32) ^ (quarters >> 1 << 31)).view(np.float32)
 
 
@@ -212,7 +212,7 @@ def atan2(m: VectorMath, y: Var, x: Var) -> Var:
     rise, run = m.abs(y), m.abs(x)
     slope = m.minimum(rise, run) / m.maximum(rise, run)
     slope = m.where(rise == run, m.where(run == 0, run, 1), slope)
-    angle = m.k.fma(slope * slope * slope, _polynomial(slope * slope, _ATAN), slope)
+    angle = m.k.fma(slope * slope * slope, polynomial(slope * slope, _ATAN), slope)
     angle = m.where(rise > run, math.pi / 2 - angle, angle)
     return m.copysign(m.where(x.view(np.int32) < 0, math.pi - angle, angle), y)
 
@@ -241,7 +241,7 @@ def cosh(m: VectorMath, x: Var) -> Var:
 @_within_ulps(5)
 def sinh(m: VectorMath, x: Var) -> Var:
     half = _scaled_exp(m.k.min(m.abs(x), 89.5), -1)
-    series = x * _polynomial(x * x, [1 / math.factorial(power) for power in range(1, 12, 2)])
+    series = x * polynomial(x * x, [1 / math.factorial(power) for power in range(1, 12, 2)])
     return m.where(m.abs(x) < 1, series, m.copysign(half - 0.25 / half, x))
 
 
@@ -271,13 +271,13 @@ def atanh(m: VectorMath, x: Var) -> Var:
 def pow(m: VectorMath, x: Var, y: Var) -> Var:
     """By way of float64, so that a power which float32 can hold is exact."""
     size = m.abs(x)
-    factor, exponent = (part.to(np.float64) for part in _split(size))
+    factor, exponent = (part.to(np.float64) for part in split(size))
     s = (factor - 1) / (factor + 1)
-    log2 = m.k.fma(s, _polynomial(s * s, [2 / _LN2 / power for power in range(1, 14, 2)]), exponent)
-    power = _clamped(m, _log_at_edges(m, size.to(np.float64), log2) * y.to(np.float64), -200, 200)
+    log2 = m.k.fma(s, polynomial(s * s, [2 / _LN2 / power for power in range(1, 14, 2)]), exponent)
+    power = clamped(m, log_at_edges(m, size.to(np.float64), log2) * y.to(np.float64), -200, 200)
     shift = 1.5 * 2**52 + 1023
     shifted = power + shift
-    fraction = _polynomial(power - (shifted - shift), [_LN2**term / math.factorial(term) for term in range(9)])
+    fraction = polynomial(power - (shifted - shift), [_LN2**term / math.factorial(term) for term in range(9)])
     result = (fraction * (shifted.view(np.int64) << 52).view(np.float64)).to(np.float32)
     is_whole = m.rint(y) == y
     result = m.where(is_whole & (m.rint(y * 0.5) != y * 0.5), m.copysign(result, x), result)

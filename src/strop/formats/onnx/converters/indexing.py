@@ -78,8 +78,8 @@ def reverse_sequence(g: OnnxBuilder, x: Value, lengths: Value, *, batch_axis: in
     places = g.where(g.elementwise("less", times, ends), g.sub(g.sub(ends, 1), times), times)
     if time_axis:
         return gather_nd(g, x, g.unsqueeze(places, 2), batch_dims=1)
-    pairs = [g.unsqueeze(g.broadcast(part, x.shape[:2]), 2) for part in (places, batches)]
-    return gather_nd(g, x, g.concat(pairs, 2))
+    rows = g.add(g.mul(g.elementwise("minimum", places, g.sizes(x.shape[0])), g.sizes(x.shape[1])), batches)
+    return g.gather(g.reshape(x, (x.shape[0] * x.shape[1], *x.shape[2:])), rows)
 
 
 @converts("OneHot")
