@@ -13,6 +13,7 @@ from strop.graph import Array, Bindings, Expr, InputError, TensorType
 from strop.graph.conditions import Checklist
 from strop.graph.dims import LARGEST_SYMBOL, substitute
 from strop.graph.memory import Footprint
+from strop.runtime.portions import Portions
 
 if TYPE_CHECKING:
     from strop.runtime.pipeline import Watcher
@@ -67,6 +68,7 @@ class Compiled:
     threads: int
     footprint: Footprint
     """Empty where the executable is all native code, which checks its own needs more exactly."""
+    portions: Portions | None = None
 
     def bind(self, shapes: Shapes) -> Bindings:
         """The symbols' values for inputs of these shapes, which have the right ranks and fixed sizes."""

@@ -8,17 +8,19 @@ import numpy as np
 from strop.backends.protocol import Backend, Executable, Step
 from strop.graph import Array, Graph, Node, Value
 from strop.graph.conditions import Checklist, recording
-from strop.graph.dims import symbols_of
+from strop.graph.dims import substitute, symbols_of, typical
 from strop.graph.memory import Footprint, check_total, weights_bytes
 from strop.graph.verify import verify
 from strop.ops.control import Control
 from strop.ops.sizes import BindSizes
 from strop.passes import optimize
 from strop.passes.idle import drop_idle_channels
+from strop.plan.batches import batch_symbol
 from strop.runtime.assignment import Choice, check_all_taken, choose, expand_declined
 from strop.runtime.compiled import Compiled, Settings
 from strop.runtime.partition import partition
 from strop.runtime.pipeline import Driven, Pipeline, Sizer, Stage, Subgraph, Watcher
+from strop.runtime.portions import Portions
 from strop.runtime.registry import create_backends
 
 
@@ -50,6 +52,7 @@ def compile_graph(graph: Graph, settings: Settings) -> Compiled:
         check_all_taken(graph, backends)
         executable, steps = _compile(graph, backends, settings.debug)
         graph = replace(graph, metadata=original.metadata, specialize_on=original.specialize_on)
+    is_native = executable is not None and all(step.backend == "cpu" for step in steps)
     return Compiled(
         {name: value.type for name, value in graph.inputs.items()},
         {name: value.type for name, value in graph.outputs.items()},
@@ -60,8 +63,17 @@ def compile_graph(graph: Graph, settings: Settings) -> Compiled:
         executable,
         steps,
         options.threads,
-        Footprint() if executable and all(step.backend == "cpu" for step in steps) else Footprint.of(graph),
+        Footprint() if is_native else Footprint.of(graph),
+        _portions(graph, options.threads) if is_native and settings.debug is None else None,
     )
+
+
+def _portions(graph: Graph, threads: int) -> Portions | None:
+    if (batch := batch_symbol(graph)) is None:
+        return None
+    sizes = {value.type.nbytes for node in graph.nodes for value in node.outputs}
+    per_item = sorted((substitute(size, {batch: 1}) for size in sizes if batch in symbols_of([size])), key=str)
+    return Portions(batch, max(per_item, key=typical, default=1), weights_bytes(graph), threads)
 
 
 def _compile(graph: Graph, backends: Sequence[Backend], watcher: Watcher | None) -> tuple[Executable, list[Step]]:

@@ -158,6 +158,8 @@ class Model:
                     self._states[:] = [np.array(initial, order="C") for initial in compiled.initial_states]
                 arrays = [*arrays, *self._states]
             try:
+                if compiled.portions and seconds is None and (size := compiled.portions.size(bindings)):
+                    return compiled.portions.run(compiled.executable, arrays, bindings, size)
                 results = pipeline.run(
                     compiled.executable, arrays, dict(bindings) if seconds is None else bindings, seconds
                 )
