@@ -117,6 +117,19 @@ def test_view_matches_reference(build, target):
         check(*drawn(build, seed + 3 * list(TARGETS).index(target.name)), target, tolerance=3e-5, threads=1 + seed)
 
 
+@pytest.mark.parametrize("kind", ["float32", "int8"])
+@pytest.mark.parametrize("move", ["flip", "transpose"])
+@pytest.mark.parametrize("other", ["moved", "source"])
+def test_a_tensor_behind_a_view_is_also_read_in_place(other, move, kind):
+    case = Case(0)
+    case.kind, case.is_quantized, case.is_dynamic = kind, kind == "int8", False
+    g, x = case.g, case.input((1, 5, 5, 16))
+    y = g.elementwise("hard_swish", x, out=x.encoding)
+    moved = g.slice(y, {1: (None, None, -1)}) if move == "flip" else g.transpose(y, (0, 2, 1, 3))
+    total = g.add(moved, y if other == "moved" else x, out=case.encoding())
+    check(g.build(same_size(case, total, 8)), case.arrays, "generic")
+
+
 @pytest.mark.parametrize("build", BUILDERS)
 def test_view_takes_no_step(build):
     for seed in range(4):

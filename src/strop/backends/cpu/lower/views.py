@@ -138,13 +138,15 @@ class _Planner:
         return None if not _keeps_pixels(node) else _Use.STORED if _Use.SIDE in uses else _Use.PART
 
     def note_view(self, group: Group, use: _Use) -> None:
-        if group.head:
-            passed = group.head.inputs
+        if group.head:  # The tail may read one of these again, at other places.
+            passed, stored = group.head.inputs, group.side_inputs
         else:  # One input can be a view in turn.
             whole = [x for x in group.side_inputs if x.shape == group.output.shape and x in self.producers]
             passed = [x for x in whole if (head := self.producers[x].head) and isinstance(head.op, _MOVES)][:1]
-        for value in group.inputs:
-            self.uses[value].append(use if value in passed else _Use.STORED)
+            stored = [x for x in group.side_inputs if x not in passed]
+        for values, how in ((passed, use), (stored, _Use.STORED)):
+            for value in values:
+                self.uses[value].append(how)
 
     def note_stored(self, group: Group) -> None:
         for value in group.inputs:

@@ -44,8 +44,10 @@ class Run:
 
     def through(self, given: Value, tail: Sequence[Node]) -> "Run":
         """The run as elements of `given`, with more nodes after it."""
-        if not self.tail:
-            return replace(self, loaded=given, tail=tuple(tail))
+        if not self.tail:  # Under a name of its own, since later nodes may read `given` at other places.
+            loaded = Value(given.type) if tail else given
+            nodes = (replace(node, inputs=[loaded if x is given else x for x in node.inputs]) for node in tail)
+            return replace(self, loaded=loaded, tail=tuple(nodes))
         last = self.tail[-1].output
         link = [] if last is given else [Node(Elementwise("identity"), [last], [given])]
         return replace(self, tail=(*self.tail, *link, *tail))
