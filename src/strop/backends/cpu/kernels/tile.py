@@ -14,6 +14,8 @@ CACHE_LINE = 64
 _MOST_ROWS = 10
 # Two multiply pipes of latency five need this many independent sums.
 _SUMS_IN_FLIGHT = 10
+# Bytes per cycle from the second-level cache.
+_SECOND_LEVEL_RATE = 32
 
 
 @dataclass(frozen=True)
@@ -75,9 +77,11 @@ def tile_cycles(tile: Tile, target: Target, rows: int, columns: int, steps: floa
     per_vector = 0.75 if tile.dot.sums.kind == "f" else 2.5 if tile.vectors in (3, 5, 6, 7) else 1.75
     finishing = (per_vector + tile.dot.row_pairs) * tile.vectors * tile.rows + 6
     whole, rest = divmod(ceil_div(columns * tile.fold, tile.lanes), tile.vectors)
-    cycles = whole * (steps * tile.step_cycles(target) + finishing)
-    if rows > tile.rows and steps * tile.step_elements * tile.dot.weights.itemsize > 0.75 * target.l2_bytes:
-        cycles *= 1.12  # Each pass fetches the panel anew.
+    step_cycles, step_bytes = tile.step_cycles(target), tile.step_elements * tile.dot.weights.itemsize
+    if rows > tile.rows and steps * step_bytes > 0.75 * target.l1_bytes:  # Each pass fetches the panel anew.
+        step_cycles = max(step_cycles, step_bytes / _SECOND_LEVEL_RATE)
+        step_cycles *= 1.12 if steps * step_bytes > 0.75 * target.l2_bytes else 1
+    cycles = whole * (steps * step_cycles + finishing)
     if rest:
         # A narrower last panel is a second copy of the code, worth avoiding where it gains little.
         last = tile_cycles(
