@@ -15,6 +15,7 @@ from strop.graph.dims import ceil_div, minimum, typical
 # Rough rates, in bytes per cycle and thread, of what does not come from the second-level cache.
 _TENSOR_RATE = 24
 _WEIGHT_RATE = 20
+_EXCHANGE_RATE = 4  # From another core's cache, which may be on another die.
 _BAND_CYCLES = 150
 _HAND_OFF_CYCLES = 1500
 
@@ -111,6 +112,8 @@ def _schedule(
     source = stages[0].geometry
     read = typical(source.y.size) * typical(source.x.size) * source.channels * stages[0].tensor.dtype.itemsize
     written = last.geometry.pixels * channels * last.group.output.dtype.itemsize
+    # Threads that divide rows mostly read what they wrote themselves, but those that divide channels do not.
+    total += read / row_parts * (1 - 1 / channel_parts) / _EXCHANGE_RATE
     if read / row_parts > machine.target.l2_bytes / 2:
         read *= ceil_div(slices, channel_parts)
     if shares > 1 or read + written > machine.target.l2_bytes:
