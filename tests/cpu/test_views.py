@@ -237,3 +237,11 @@ def test_a_narrow_head_runs_before_a_transposition_of_an_input():
     target = next(every_target(["avx2"])).values[0]
     assert lower(graph, Machine(target)).steps[0].name == "product"
     check(graph, case.arrays, target)
+
+
+@pytest.mark.parametrize("target", list(every_target(["avx512"])))
+def test_clamped_parts_of_four_bytes_compile(target):
+    case = Case(0)
+    case.kind, case.is_quantized, case.is_dynamic = "uint8", True, False
+    g, x = case.g, case.input((1, 4, 4, 8))
+    check(g.build(g.concat([g.clip(g.narrow(x, 3, 4, 4), 0, 1), g.narrow(x, 3, 0, 4)], 3)), case.arrays, target)

@@ -357,16 +357,19 @@ class Epilogue:
             if not isinstance(count, int):
                 target.store(vector.part(at, lanes), count)
             elif count:
-                _store_part(target, vector, at, count)
+                _store_part(k, target, vector, at, count)
 
     def _row_length(self) -> Index:
         return self.k.size(product(self.shape[self.axis :]))
 
 
-def _store_part(target: Pointer, vector: Var, at: int, count: int) -> None:
+def _store_part(k: Kernel, target: Pointer, vector: Var, at: int, count: int) -> None:
     """Four bytes go as one word, since LLVM would widen so short a vector and narrow it again."""
     if vector.dtype.kind in "iu" and count * vector.dtype.itemsize == 4 and at % count == vector.lanes % count == 0:
-        target.view(np.uint32).store(vector.view(np.uint32).part(at // count))
+        words = vector.view(np.uint32)
+        if words.lanes > 8:  # LLVM never finishes simplifying the words that are picked from a clamped pack this wide.
+            (words,) = k.target.instructions.pin(k, [words])
+        target.view(np.uint32).store(words.part(at // count))
     else:
         target.store(vector.part(at, count))
 
