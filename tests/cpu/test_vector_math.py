@@ -95,7 +95,9 @@ def test_saturating_functions_reach_their_limits_exactly(target):
 def test_gelu_keeps_its_stated_bound(target):
     x = np.concatenate([np.float32(SPECIAL[:-3]), _samples(np.random.default_rng(0), 20_000)])
     (actual,) = compute(_graph(["gelu"], [x]), [x], target)
-    assert np.all(np.abs(actual - NUMPY.gelu(x.astype(np.float64))) <= np.maximum(2e-6 * np.abs(x), 2e-38))
+    exact = NUMPY.gelu(x.astype(np.float64))
+    assert np.all(np.abs(actual - exact) <= np.maximum(1.5e-6 * np.abs(x), 2e-38))
+    np.testing.assert_allclose(actual, exact, rtol=1e-4, atol=1e-8)
 
 
 def _edges(dtype):

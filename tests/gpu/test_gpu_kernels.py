@@ -20,7 +20,10 @@ from tests.gpu.support import both_records, check, compute, graph_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("device")]
 
-WITHOUT_KERNELS = ("sources", "scatter", "top_k", "recurrent", "fourier", "suppress")
+WITHOUT_KERNELS = (
+    *("sources", "scatter", "top_k", "recurrent", "fourier"),
+    *("suppress", "nonzero", "regions", "determinant"),
+)
 SEEDS = {"own": (0, 2), "mali": (1, 3)}
 PARAMETERS = {"clip": (1, 5), "leaky_relu": (0.1,), "elu": (1.5,), "hard_sigmoid": (0.2, 0.5)}
 

@@ -38,8 +38,8 @@ _ERF = (
     (1.0, 0.5014218212, 0.1138195168, 0.01491439389, 0.001157390729, 3.827001146e-05),
 )
 _NORMAL_TAIL = (
-    *(1.044273822, 0.05207397803, 0.02208370465, 0.003409289763),
-    *(5.127286227e-05, 4.667142815e-05, 6.21665277e-06),
+    *(1.04427374, 0.05207782376, 0.02205603527, 0.003479697415),
+    *(-2.955321683e-05, 9.204964816e-05, -5.883931017e-06, 1.22076395e-06),
 )
 # The first 200 bits of 2 / pi, in pieces whose products with a float32 are exact in float64.
 _TWO_OVER_PI_BITS = 0xA2F9836E4E441529FC2757D1F534DDC0DB6295993C439041FE
@@ -152,7 +152,7 @@ def erf(m: VectorMath, x: Var) -> Var:
 
 
 def gelu(m: VectorMath, x: Var) -> Var:
-    """Within `2e-6 * abs(x)`. The normal distribution's tail is a polynomial to the power of -16."""
+    """Within `1.5e-6 * abs(x)`, and closer far out. The normal tail is a polynomial to the power of -16."""
     size = m.abs(m.minimum(x, 30))
     power = polynomial(size, _NORMAL_TAIL)
     for _ in range(4):
