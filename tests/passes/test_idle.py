@@ -99,3 +99,11 @@ def test_a_watched_tensor_keeps_its_channels():
     graph, seen = block(False, -0.5), {}
     strop.compile(graph, debug=lambda name, array: seen.update({name: array.shape}))(*feeds_for(graph))
     assert seen["wide"] == (2, 4, 5, 64)
+
+
+def test_channels_stay_beside_a_tensor_whose_channels_are_free():
+    sparse = Sparse(0, False)
+    g, x = sparse.g, sparse.conv(sparse.input(), 64)
+    graph = g.build(sparse.conv(g.add(x, g.input("shift", ("channels",))), 5, outputs=True, inputs=np.arange(64) >= 40))
+    arrays = [sparse.rng.standard_normal(shape, np.float32) for shape in ((2, 4, 5, 3), 64)]
+    np.testing.assert_allclose(strop.compile(graph)(*arrays), evaluate_graph(graph, arrays)[0], atol=1e-5)

@@ -46,6 +46,8 @@ def _carried(node: Node) -> list[Value]:
     if len(node.outputs) != 1 or not (channels := node.output.shape[-1:]):
         return []
     if isinstance(op, Pointwise):
+        if any(value.shape[-1:] not in ((), (1,), channels) for value in node.inputs):
+            return []  # A free size that only a condition ties to the channels.
         return [value for value in node.inputs if value.constant is None and value.shape[-1:] == channels]
     is_depthwise = isinstance(op, Conv) and _has_weights(node) and (op.groups,) == channels and op.groups > 1
     keeps = is_depthwise or isinstance(op, Pool | Reshape | Reduce)
