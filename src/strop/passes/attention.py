@@ -89,8 +89,8 @@ def recognise_attention(
             return None
         fill, zero = g.constant(parts["fill"]), g.constant(0.0)
         mask = g.where(parts["seen"], zero, fill) if "seen" in parts else g.where(parts["hidden"], fill, zero)
-    if mask and "second_mask" in parts:  # Layers that share both then share their sum.
-        mask = g.add(mask, parts["second_mask"])
+    if second := parts.get("second_mask"):  # Layers that share both then share their sum.
+        mask = g.add(mask, second) if mask else second
 
     def by_position(x: Value, order: Sequence[int]) -> Value:
         return g.transpose(g.reshape(x, with_rank(x.shape, 4)), order)
