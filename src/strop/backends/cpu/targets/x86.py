@@ -157,6 +157,7 @@ AVX2_VNNI = replace(
     integer_dots=_VNNI_DOTS,
     product_dots=(),
     instructions=X86Instructions(32, has_vnni=True),
+    l2_bytes=1 << 20,
 )
 AVX512 = replace(
     AVX2,
