@@ -128,3 +128,20 @@ def test_grouped_attention_grows_its_cache_or_fills_a_buffer(operands, attribute
         mask = (np.arange(max(lengths)) < np.array(lengths)[:, None]).astype(np.int32)
         feeds = {"rows": normal(len(lengths), count, 128), "keys": keys, "values": values, "mask": mask}
         assert_alike(loaded.run(feeds).values(), oracle(data, feeds))
+
+
+def test_a_first_prompt_takes_only_its_first_position():
+    data = model(
+        """(float[n, t, 48] rows, float[n, 1, p, 16] past, int32[n] last, int32 total, int64[n, t] ids) => (y) {
+            y, keys, values = com.microsoft.GroupQueryAttention<num_heads = 1, kv_num_heads = 1, do_rotary = 1>(
+                rows, "", "", past, past, last, total, cos, sin, ids)
+        }""",
+        cos=normal(40, 8),
+        sin=normal(40, 8, seed=1),
+    )
+    loaded = load(data, ["cpu"])
+    for ids, past in (([[3, 9, 1], [7, 0, 2]], 0), ([[9], [4]], 3), ([[9, 2]], 3)):
+        batch, count = np.shape(ids)
+        feeds = {"rows": normal(batch, count, 48), "past": normal(batch, 1, past, 16), "ids": np.array(ids)}
+        feeds |= {"last": np.full(batch, past + count - 1, np.int32), "total": np.array(past + count, np.int32)}
+        assert_alike(loaded.run(feeds).values(), oracle(data, feeds))

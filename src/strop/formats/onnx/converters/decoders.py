@@ -107,7 +107,11 @@ def group_query_attention(
     if do_rotary:
         if not (cos and sin):
             raise ModelError("do_rotary needs the cosines and sines")
-        positions = _positions(g, position_ids, batch, count) if position_ids else places
+        positions = places
+        if position_ids:  # A first prompt counts on from the first of them alone.
+            given = g.cast(_positions(g, position_ids, batch, count), np.int64)
+            counted = g.add(g.slice(given, {0: (0, 1, 1), 1: (0, 1, 1)}), g.iota(count))
+            positions = g.where(g.elementwise("equal", g.sizes(total), g.sizes(count)), counted, given)
         q, k = (_rotated(g, x, positions, cos, sin, rotary_interleaved) for x in (q, k))
     keys, values = _written(g, past_key, k, places, length), _written(g, past_value, v, places, length)
     before = local_window_size - 1 if local_window_size >= 0 else None
