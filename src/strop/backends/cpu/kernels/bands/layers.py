@@ -17,6 +17,8 @@ from strop.plan.fusion import Group
 
 # Bytes per cycle at which weights arrive from main memory.
 _MEMORY_RATE = 8
+# Fewer leave its register tiles half empty whenever a free size is shorter than the typical one.
+_FEWEST_WINOGRAD_PIXELS = 24
 
 
 def is_banded(node: Node) -> bool:
@@ -62,7 +64,9 @@ def stage_of(group: Group, target: Target) -> Stage:
             Dense(group, geometry, products, target, [dot], sets_aside=True) for dot in _byte_dots(products, target)
         ]
         options += [Dense(group, geometry, products, target, [dot]) for dot in target.product_dots if not dot.span]
-    return min([*options, *winograd_stages(group, geometry, products, target)], key=cost)
+    if geometry.pixels >= _FEWEST_WINOGRAD_PIXELS:
+        options += winograd_stages(group, geometry, products, target)
+    return min(options, key=cost)
 
 
 def reads_in_place(stage: Stage, is_exposed: bool) -> bool:

@@ -1,12 +1,13 @@
 """Layers that treat each channel alone. A vector runs over channels, or over pixels too where those are few."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from strop.backends.cpu.emit import Index, Pointer, Var
 from strop.backends.cpu.kernels.bands.stage import Plane, Share, Sink, Stage
 from strop.backends.cpu.kernels.kernel import Kernel
+from strop.backends.cpu.kernels.tile import CACHE_LINE
 from strop.backends.cpu.targets import Target
 from strop.graph.dims import ceil_div, typical
 
@@ -137,24 +138,31 @@ class WindowStage(Stage):
         for first in k.range(start, k.select(is_long, start, stop)):
             yield first, 1, 1
 
-    def _blocks(self, k: Kernel, sink: Sink, share: Share) -> Iterator[Block]:
-        width = self.full_width
-        for index in k.range(*share.of(k, self.geometry.channels // width, width)):
-            yield Block(index * width, width, width)
-        if rest := self.last_block(sink):
-            with k.when(share.is_last):
-                yield rest
-
-    def strips(self, k: Kernel, source: Plane, sink: Sink, top: Index, bottom: Index, share: Share) -> Iterator[Strip]:
-        """Channels are the outer loop, so that a block's weights and the rows that it reads again stay close."""
+    def _strips_of(
+        self, k: Kernel, kind: Block, start: Index, count: Index, source: Plane, top: Index, bottom: Index
+    ) -> Iterator[Strip]:
+        """Blocks like `kind`, for so many channels from `start` on."""
         y, x = self.geometry.y, self.geometry.x
         span = (top, bottom) if self.is_vertical else (0, k.size(x.outputs))
-        for kind in self._blocks(k, sink, share):
-            for row in [top] if self.is_vertical else k.range(top, bottom):
-                for first, length, pixels in self._pieces(k, *span, kind):
-                    at = (first, 0) if self.is_vertical else (row, first)
-                    window = source.at(at[0] * y.stride, at[1] * x.stride) + kind.channel
-                    block = replace(
-                        kind, width=kind.width if pixels > 1 else max(kind.width, self.depth), pixels=pixels
+        for row in [top] if self.is_vertical else k.range(top, bottom):
+            for first, length, pixels in self._pieces(k, *span, kind):
+                at = (first, 0) if self.is_vertical else (row, first)
+                window = source.at(at[0] * y.stride, at[1] * x.stride)
+                for offset in k.range(0, count, kind.width):
+                    channel = start + offset
+                    block = Block(
+                        channel, kind.count, kind.width if pixels > 1 else max(kind.width, self.depth), pixels
                     )
-                    yield Strip(block, *at, length, window, self.along.stride, source.channels)
+                    yield Strip(block, *at, length, window + channel, self.along.stride, source.channels)
+
+    def strips(self, k: Kernel, source: Plane, sink: Sink, top: Index, bottom: Index, share: Share) -> Iterator[Strip]:
+        """The outer loop takes a cache line of channels, whose weights and rows then stay in the nearest cache."""
+        width = self.full_width
+        first, last = (index * width for index in share.of(k, self.geometry.channels // width, width))
+        run = max(CACHE_LINE // self.storage.dtype.itemsize, width)
+        for start in k.range(first, last, run):
+            count = k.min(run, last - start) if run > width else width
+            yield from self._strips_of(k, Block(0, width, width), start, count, source, top, bottom)
+        if rest := self.last_block(sink):
+            with k.when(share.is_last):
+                yield from self._strips_of(k, rest, rest.channel, rest.count, source, top, bottom)
