@@ -286,3 +286,14 @@ def test_a_column_is_padded_sideways_for_the_next_layer(channels, target):
     g, x = case.g, case.input((1, 9, 1, channels))
     x = g.conv(x, *case.weights(x, (channels, 3, 1, 1)), groups=channels, padding="same")
     check(g.build(g.conv(x, *case.weights(x, (3, 3, 3, channels)), padding="same")), case.arrays, target)
+
+
+@pytest.mark.parametrize("target", list(every_target(["avx2", "avx512-vnni"])))
+@pytest.mark.parametrize("kind", ["float32", "uint8"])
+@pytest.mark.parametrize(("groups", "columns", "depth"), [(2, 1, 35), (4, 1, 8), (2, 2, 9)])
+def test_groups_that_together_are_as_wide_as_a_folded_tile(groups, columns, depth, kind, target):
+    case = Case(0)
+    case.kind, case.is_quantized, case.is_dynamic = kind, kind == "uint8", False
+    x = case.input((2, 4, 8, groups * depth))
+    weights = case.weights(x, (groups * columns, 1, 1, depth))
+    check(case.g.build(case.g.conv(x, *weights, groups=groups, out=case.encoding())), case.arrays, target)

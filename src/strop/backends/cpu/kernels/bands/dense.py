@@ -301,7 +301,8 @@ class _Band:
 
     def _is_one_run(self, pixels: Sequence[Pixel], columns: int) -> bool:
         """Whether a tile's results are neighbours in memory, from the first to the last."""
-        is_whole = self.sink.is_flat and columns == self.stage.geometry.output_channels and self.row_terms is None
+        is_all = columns == self.stage.columns == self.stage.geometry.output_channels
+        is_whole = is_all and self.sink.is_flat and self.row_terms is None
         return is_whole and all(pixel.target == pixels[0].target + at * columns for at, pixel in enumerate(pixels))
 
     def _store_run(self, sums: Sequence[Var], pixels: Sequence[Pixel]) -> None:
