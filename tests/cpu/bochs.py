@@ -36,8 +36,9 @@ def _rom():
 
 
 def is_misread(assembly):
-    """Bochs 2.7 scales this instruction's displacement wrongly when it names one of the upper 16 registers."""
-    return re.search(r"vpextrw\s+\$\d, %xmm(1[6-9]|[23]\d), \S*\(", assembly) is not None
+    """Bochs 2.7 gets these instructions' memory operands wrong when they name one of the upper 16 registers."""
+    upper = r"%xmm(1[6-9]|[23]\d)"
+    return re.search(rf"vpextrw\s+\$\d, {upper}, \S*\(|vpinsrb\s+\$\d+, \S*\(.*{upper}", assembly) is not None
 
 
 def run_in_bochs(program, image, table, regions, band):
