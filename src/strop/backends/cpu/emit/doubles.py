@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from strop.backends.cpu.emit.transcendental import clamped, log_at_edges, polynomial, split
+from strop.backends.cpu.emit.transcendental import clamped, log_by_series, polynomial
 from strop.backends.cpu.emit.values import Var
 
 if TYPE_CHECKING:
@@ -40,12 +40,7 @@ def tanh(m: VectorMath, x: Var) -> Var:
 
 
 def log(m: VectorMath, x: Var) -> Var:
-    # With s = f / (2 + f), log(1 + f) = 2 atanh(s) = f - s * (f - s^2 * p(s^2)).
-    factor, exponent = split(x)
-    f, power = factor - 1, exponent.to(np.int32).to(np.float64)
-    s = f / (factor + 1)
-    near_one = m.k.fma(s, m.k.fma(s * s, polynomial(s * s, [2 / odd for odd in range(3, 23, 2)]), -f), f)
-    return log_at_edges(m, x, m.k.fma(power, _LN2_HIGH, m.k.fma(power, _LN2_LOW, near_one)))
+    return log_by_series(m, x, [2 / odd for odd in range(3, 23, 2)], _LN2_HIGH, _LN2_LOW)
 
 
 DOUBLES = {function.__name__: function for function in (exp, tanh, log)}

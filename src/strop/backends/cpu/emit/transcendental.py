@@ -114,18 +114,22 @@ def split(x: Var) -> tuple[Var, Var]:
     return (bits - (exponent << digits)).view(x.dtype), exponent
 
 
-def log_at_edges(m: VectorMath, x: Var, inside: Var) -> Var:
+def _log_at_edges(m: VectorMath, x: Var, inside: Var) -> Var:
     return m.where(x > 0, m.where(x < math.inf, inside, x), m.where(x == 0, m.full(x, -math.inf), math.nan))
+
+
+def log_by_series(m: VectorMath, x: Var, series: Sequence[float], ln2_high: float, ln2_low: float) -> Var:
+    # With s = f / (2 + f), log(1 + f) = 2 atanh(s) = f - s * (f - s^2 * series(s^2)).
+    factor, exponent = split(x)
+    f, power = factor - 1, exponent.to(np.int32).to(x.dtype)
+    s = f / (factor + 1)
+    near_one = m.k.fma(s, m.k.fma(s * s, polynomial(s * s, series), -f), f)
+    return _log_at_edges(m, x, m.k.fma(power, ln2_high, m.k.fma(power, ln2_low, near_one)))
 
 
 @_within_ulps(2)
 def log(m: VectorMath, x: Var) -> Var:
-    # With s = f / (2 + f), log(1 + f) = 2 atanh(s) = f - s * (f - s^2 * p(s^2)).
-    factor, exponent = split(x)
-    f, power = factor - 1, exponent.to(np.float32)
-    s = f / (factor + 1)
-    near_one = m.k.fma(s, m.k.fma(s * s, polynomial(s * s, _LOG), -f), f)
-    return log_at_edges(m, x, m.k.fma(power, _LN2_HIGH, m.k.fma(power, _LN2 - _LN2_HIGH, near_one)))
+    return log_by_series(m, x, _LOG, _LN2_HIGH, _LN2 - _LN2_HIGH)
 
 
 @_within_ulps(3)
@@ -274,7 +278,7 @@ def pow(m: VectorMath, x: Var, y: Var) -> Var:
     factor, exponent = (part.to(np.float64) for part in split(size))
     s = (factor - 1) / (factor + 1)
     log2 = m.k.fma(s, polynomial(s * s, [2 / _LN2 / power for power in range(1, 14, 2)]), exponent)
-    power = clamped(m, log_at_edges(m, size.to(np.float64), log2) * y.to(np.float64), -200, 200)
+    power = clamped(m, _log_at_edges(m, size.to(np.float64), log2) * y.to(np.float64), -200, 200)
     shift = 1.5 * 2**52 + 1023
     shifted = power + shift
     fraction = polynomial(power - (shifted - shift), [_LN2**term / math.factorial(term) for term in range(9)])

@@ -28,7 +28,7 @@ from strop.plan.fusion import Group
 _BLOCK_ROWS = 192
 _PANEL_BYTES = 64 << 10
 _SUMS_BYTES = 192 << 10
-_LONGEST_INTEGER_SUM = 2**31 // 255**2
+LONGEST_INTEGER_SUM = 2**31 // 255**2
 _FEW_ROWS = 4
 _STREAMS = 8
 """With one row, a product waits on memory, and reads this many rows of its second operand side by side."""
@@ -90,7 +90,7 @@ def _dots_for(node: Node, target: Target, length: Dim) -> list[tuple[Dot, Dim]]:
     if max(x.dtype.itemsize, w.dtype.itemsize) > 1:
         return [(FLOAT64_DOT, 1)]
     # Plain integer sums may wrap; scaled ones must not.
-    may_wrap = minimum(length // _LONGEST_INTEGER_SUM, 1) if x.quantization else 0
+    may_wrap = minimum(length // LONGEST_INTEGER_SUM, 1) if x.quantization else 0
     return [(dot, used) for dot, used in ((target.integer_dots[0], 1 - may_wrap), (FLOAT64_DOT, may_wrap)) if used != 0]
 
 

@@ -16,6 +16,7 @@ from strop.backends.cpu.kernels.accumulate import accumulate
 from strop.backends.cpu.kernels.codes import load_real
 from strop.backends.cpu.kernels.epilogue import Epilogue, Place
 from strop.backends.cpu.kernels.kernel import Family, Kernel, Machine, declines_but_float32
+from strop.backends.cpu.kernels.matmul import LONGEST_INTEGER_SUM
 from strop.backends.cpu.kernels.rows import Row, RowMath, Spot, StoredRow, combined, stored_row
 from strop.backends.cpu.kernels.sweep import spans
 from strop.backends.cpu.kernels.tile import Tile, pack_panels
@@ -28,7 +29,6 @@ from strop.plan.fusion import Group
 
 _SEQUENCES_AT_ONCE = 4
 _SUMS_FOR_ONE_SEQUENCE = 10
-_LONGEST_INTEGER_SUM = 2**31 // 255**2
 _LEAST_SHARED_BYTES = 512 << 10
 """A time step with fewer weights takes little longer than handing it to other threads."""
 _MATRICES = ("weights", "projection")
@@ -81,7 +81,7 @@ class _CellMath(RowMath):
         length = len(value.constant) if matrix == "projection" else self.units
         sums, row = self.new_row(len(parts) * self.padded(length)), self.wholes.get(row, row)
         grid, quantization = self.grids.get(row, _DYNAMIC_GRIDS.get(self.op.dynamic)), value.quantization
-        is_narrow = value.dtype.itemsize == 1 and row.length < _LONGEST_INTEGER_SUM
+        is_narrow = value.dtype.itemsize == 1 and row.length < LONGEST_INTEGER_SUM
         if grid and quantization and quantization.axis in (None, 0) and is_narrow:
             weights = self._parts(matrix, value.encoding.centred(value.constant), parts)
             scales = np.broadcast_to(quantization.scale * grid.step, len(value.constant)).astype(np.float32)

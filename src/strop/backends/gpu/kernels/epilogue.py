@@ -36,6 +36,7 @@ class Epilogue:
         self.shape = static(group.output.shape)
         self.axis = max(len(self.shape) - 1, 0) if axis is None else axis
         self.rows, self.columns = prod(self.shape[: self.axis]), prod(self.shape[self.axis :])
+        self._steps = tail_steps(group)
 
     def store_real(self, result: Var, row: str, column: str) -> None:
         """The head's result as real numbers, or plain integers."""
@@ -62,7 +63,7 @@ class Epilogue:
     def _finish(self, known: dict[Value, _Rounded], row: str, column: str, lanes: int) -> None:
         for value in self.group.side_inputs:
             known[value] = self._load(value, row, column, lanes)
-        for node, table in tail_steps(self.group).items():
+        for node, table in self._steps.items():
             known[node.output] = self._look_up(node, table, known) if table else self._apply(node, known)
         target = self.k.tensor(self.group.output) + offset_of([row, column], [self.columns, 1])
         target.store(known[self.group.output].stored.splat(lanes))
