@@ -30,7 +30,7 @@ def rearranged(g: Rewriter, like: Value, data: Array, channels: Array) -> Value:
     return g.constant(data, quantization=quantization)
 
 
-def _is_fixed(conv: Node) -> bool:
+def has_fixed_weights(conv: Node) -> bool:
     return all(value.constant is not None for value in conv.inputs[1:])
 
 
@@ -120,7 +120,7 @@ def pass_shuffle(g: Rewriter, node: Any) -> Value | None:
         return _shuffled(g, g.repeat(node, x), order) if len(node.inputs) == 1 else None
     if isinstance(node.op, Gather):
         return _shuffled(g, x, order[later[1]]) if (later := _shuffle_of(node.output)) else None
-    if not _is_fixed(node):
+    if not has_fixed_weights(node):
         return None
     w, *bias = node.inputs[1:]
     if node.op.groups == 1:
@@ -147,7 +147,7 @@ def shuffle_as_transpose(g: Rewriter, node: Any) -> Value | None:
 def order_outputs_for_transpose(g: Rewriter, node: Any, conv: Any, activation: Node | None = None) -> Value | None:
     """Where channels are split into axes, as for a pixel shuffle, a layer can give those in their final order."""
     split, kept = node.inputs[0].shape, conv.output.rank - 1
-    if split[:kept] != conv.output.shape[:kept] or conv.op.groups != 1 or not _is_fixed(conv):
+    if split[:kept] != conv.output.shape[:kept] or conv.op.groups != 1 or not has_fixed_weights(conv):
         return None
     order = [axis for axis in node.op.permutation if axis >= kept]
     if order == sorted(order) or not is_static(split[kept:]):

@@ -15,7 +15,7 @@ from strop.ops.movement import Slice, Transpose
 from strop.ops.reduction import ArgReduce, Pool
 from strop.ops.resize import Resize
 from strop.ops.window import Windowed, reach
-from strop.passes.channels import rearranged
+from strop.passes.channels import has_fixed_weights, rearranged
 from strop.passes.driver import Rewriter
 from strop.passes.moves import reshape_after_pointwise
 from strop.passes.patterns import Either, Match, made_by, rule, unshaped
@@ -29,10 +29,6 @@ _NARROWEST_PLANE = 32
 _MOST_GROUPED_PIXELS = 16
 
 
-def _is_fixed(node: Node) -> bool:
-    return all(value.constant is not None for value in node.inputs[1:])
-
-
 def _unrolled_steps(node: Node) -> int:
     """How many taps or groups become nodes, or lines of weights, of their own."""
     op = node.op
@@ -40,7 +36,7 @@ def _unrolled_steps(node: Node) -> int:
         return 0 if op.function == "max" else math.prod(op.window) // 64
     assert isinstance(op, GroupedContraction)
     window = static(node.inputs[1].shape[1:-1])
-    if _is_fixed(node):
+    if has_fixed_weights(node):
         return max(window[:-2], default=0)
     return max(math.prod(window), op.groups if node.inputs[0].quantization else 0)
 
@@ -76,7 +72,9 @@ def obstacle(node: Node) -> str | None:
     w = node.inputs[1]
     if isinstance(op, ConvTranspose) and _is_mostly_gaps(op, w):
         return "its strides or dilations are far larger than its window"
-    if not op.is_integer(node) or (_is_fixed(node) and (isinstance(op, Windowed) or product(w.shape[:-2]) == 1)):
+    if not op.is_integer(node) or (
+        has_fixed_weights(node) and (isinstance(op, Windowed) or product(w.shape[:-2]) == 1)
+    ):
         return None
     assert w.quantization is not None
     if w.type.is_per_axis and (isinstance(op, Windowed) or np.any(w.quantization.zero_point)):
@@ -135,7 +133,7 @@ def multiply_by_run_time_weights(g: Rewriter, node: Node) -> Value | None:
     """A convolution is a matrix product of its windows, one per group."""
     op, (x, w, *bias), result = node.op, node.inputs, node.output
     assert isinstance(op, Conv)
-    if _is_fixed(node):
+    if has_fixed_weights(node):
         return None
     if bias and not x.quantization:
         return g.add(g.apply(op, x, w, out=Encoding(result.encoding.decoded)), bias[0], out=result.encoding)
@@ -233,7 +231,7 @@ def convolve_each_phase(g: Rewriter, node: Node) -> Value | None:
     """The outputs at each offset within a stride are a plain convolution; all are computed at once and interleaved."""
     op, (x, w, *bias), result = node.op, node.inputs, node.output
     assert isinstance(op, ConvTranspose)
-    if w.constant is None or not _is_fixed(node):
+    if w.constant is None or not has_fixed_weights(node):
         return None
     rank, window, channels = x.rank - 2, w.constant.shape[1:-1], len(w.constant)
     spans = _phase_window(op, window)
@@ -292,7 +290,7 @@ def mix_channels_before_moving(g: Rewriter, node: Any) -> Value | None:
     (x, w, *bias), op = node.inputs, node.op
     if op.groups > 1 or {*w.shape[1:-1], *op.strides} != {1} or any(pair != (0, 0) for pair in op.pads):
         return None
-    if not _is_fixed(node) or 2 * w.shape[0] > w.shape[-1] or not g.is_sole(x):
+    if not has_fixed_weights(node) or 2 * w.shape[0] > w.shape[-1] or not g.is_sole(x):
         return None
     inner = unshaped(x)
     activation = made_by(inner, Elementwise)
@@ -375,6 +373,6 @@ def legalize(graph: Graph) -> None:
     Rewriter(graph).run(*_RULES, sweeps=1)
     for node in graph.nodes:  # A rule gives up if a tensor that it needs would pass a limit.
         if isinstance(node.op, Windowed) and (
-            isinstance(node.op, ConvTranspose) or node.output.rank > 4 or not _is_fixed(node)
+            isinstance(node.op, ConvTranspose) or node.output.rank > 4 or not has_fixed_weights(node)
         ):
             raise ModelError(f"{node!r}: computing {node.output.type} needs a tensor past a limit on size or rank")
